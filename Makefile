@@ -1,0 +1,30 @@
+# `make train` and `make test` set up .venv with the tested versions, then do what they say.
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+
+.PHONY: train test lint
+
+train: .venv/.product
+	$(BIN)/python train.py --config configs/tiny.toml $(ARGS)
+
+test: lint
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+.venv/.product: requirements.txt constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "flatllama needs Python 3.11 or newer: make PYTHON=python3.11")'
+	$(PYTHON) -m venv .venv
+	@echo "Installing torch and the rest; this happens once."
+	$(INSTALL) --requirement requirements.txt
+	touch $@
+
+# The last two are wanted only for the real tokenizer files inside them.
+.venv/.dev: .venv/.product requirements-dev.txt
+	$(INSTALL) --requirement requirements-dev.txt
+	$(INSTALL) --no-deps llama-models mistral-common
+	touch $@
