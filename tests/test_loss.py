@@ -1,0 +1,57 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+import loss
+from loss import IGNORE, summed_cross_entropy
+
+
+@pytest.fixture
+def case(monkeypatch):
+    monkeypatch.setitem(loss.LOGITS_PER_CHUNK, "cpu", 50 * 7)  # chunks of 7 rows, the last one short
+    torch.manual_seed(0)
+    targets = torch.randint(50, (3, 11)).masked_fill(torch.rand(3, 11) < 0.3, IGNORE)
+    return torch.randn(3, 11, 16).requires_grad_(), torch.randn(50, 16).requires_grad_(), targets
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("scale", [1, 100])
+def test_loss_and_gradients_match_torch(case, device, scale):
+    hidden, weight, targets = (t.to(device) for t in case)
+    ours = summed_cross_entropy(hidden * scale, weight, targets)
+    theirs = F.cross_entropy((hidden * scale @ weight.T).flatten(0, 1), targets.flatten(), reduction="sum")
+    torch.testing.assert_close(ours, theirs)
+    gradients = (torch.autograd.grad(value / 3 / scale, case[:2]) for value in (ours, theirs))
+    torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
+
+
+def test_ignored_rows_inside_a_chunk_have_no_loss_and_no_gradient():
+    logits, targets = torch.randn(4, 9, requires_grad=True), torch.tensor([3, IGNORE, 0, IGNORE])
+    (expected := F.cross_entropy(logits, targets, reduction="sum")).backward()
+    torch.testing.assert_close(loss._loss_and_gradient(logits.detach().clone(), targets), (expected, logits.grad))
+
+
+def test_no_targets_give_zero_and_not_nan(case):
+    hidden, weight, targets = case
+    (value := summed_cross_entropy(hidden, weight, torch.full_like(targets, IGNORE))).backward()
+    assert value == 0 and not hidden.grad.any() and not weight.grad.any()
+
+
+def test_bf16_compute_gives_fp32_weights_an_fp32_gradient(case):
+    hidden, weight, targets = case
+    ours = torch.autograd.grad(summed_cross_entropy(hidden.bfloat16(), weight, targets), weight)[0]
+    exact = torch.autograd.grad(summed_cross_entropy(hidden, weight, targets), weight)[0]
+    assert ours.dtype == torch.float32 and (ours - exact).norm() < 0.03 * exact.norm()
+
+
+def test_the_logits_never_exist_at_once():
+    hidden, weight = torch.randn(4096, 8, requires_grad=True), torch.randn(20_000, 8, requires_grad=True)
+    with torch.profiler.profile(profile_memory=True) as profile:
+        summed_cross_entropy(hidden, weight, torch.zeros(4096, dtype=torch.long)).backward()
+    assert 0 < max(event.self_cpu_memory_usage for event in profile.events()) < 4096 * 20_000 * 4 / 8
+
+
+def test_sampled_labels_follow_the_softmax():
+    logits, draws = torch.tensor([[0.0, 1.0, 2.0]]).expand(3000, 3), torch.linspace(0, 1, 3000)
+    labels = loss._sample(logits, torch.zeros(3000, dtype=torch.long), draws)
+    torch.testing.assert_close(labels.bincount() / 3000, logits[0].softmax(0), atol=1e-3, rtol=0)

@@ -1,0 +1,72 @@
+from dataclasses import replace
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.utils.flop_counter import FlopCounterMode
+
+from helpers import as_transformers, random_llama
+from model import PRESETS, Llama, LlamaConfig, RopeScaling, rope_angles
+
+PUBLISHED = {
+    "llama1-7b": 6_738_415_616, "llama2-7b": 6_738_415_616, "llama2-13b": 13_015_864_320,
+    "llama2-70b": 68_976_648_192, "llama3-8b": 8_030_261_248, "llama3-70b": 70_553_706_496,
+    "llama3.1-8b": 8_030_261_248, "llama3.2-1b": 1_235_814_400, "llama3.2-3b": 3_212_749_824,
+    "llama3.3-70b": 70_553_706_496, "smollm2-135m": 134_515_008,
+}  # fmt: skip
+
+
+def tokens(*shape):
+    return torch.randint(257, shape, generator=torch.Generator().manual_seed(1))
+
+
+@pytest.mark.parametrize(("name", "count"), PUBLISHED.items())
+def test_presets_have_the_published_parameter_counts(name, count):
+    with torch.device("meta"):
+        assert sum(p.numel() for p in Llama(PRESETS[name]).parameters()) == count
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [{}, {"tie_embeddings": True}, {"n_kv_heads": 8, "head_dim": 16}, {"rope_scaling": RopeScaling(8, 1, 4, 32)}],
+)
+def test_logits_and_gradients_match_transformers(changes):
+    ours, x = random_llama(**changes), tokens(2, 64)
+    theirs = as_transformers(ours)
+    logits = ours(x), theirs(x).logits
+    torch.testing.assert_close(*logits, atol=5e-5, rtol=0)
+    for result in logits:
+        F.cross_entropy(result[:, :-1].flatten(0, 1), x[:, 1:].flatten()).backward()
+    for name, p in theirs.named_parameters():
+        torch.testing.assert_close(ours.get_parameter(name.removeprefix("model.")).grad, p.grad, atol=1e-5, rtol=1e-4)
+
+
+def test_cached_chunks_of_5_3_and_1_match_one_pass():
+    model, x = random_llama().requires_grad_(False), tokens(2, 9)
+    cache = model.new_cache(torch.zeros(2, dtype=torch.long), 12)
+    parts = [model(chunk, cache) for chunk in x.split([5, 3, 1], dim=1)]
+    torch.testing.assert_close(torch.cat(parts, dim=1), model(x), atol=2e-5, rtol=0)
+
+
+def test_rope_tells_far_positions_apart_in_a_bf16_model():
+    angles = rope_angles(PRESETS["llama3.1-8b"], torch.tensor([100_000, 100_001]))
+    assert angles.dtype == torch.float32 and angles[1, 0, 0] - angles[0, 0, 0] == 1
+
+
+def test_bf16_storage_computes_as_fp32_would_with_the_same_values():
+    model, x = random_llama().bfloat16(), tokens(2, 8)
+    logits = model(x)
+    assert logits.dtype == torch.float32 and torch.equal(logits, model.float()(x))
+
+
+def test_the_flop_count_matches_torchs_counter():
+    model = random_llama()
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+        model(tokens(1, 64)).sum().backward()
+    assert counter.get_total_flops() == 64 * model.flops_per_token(64)
+
+
+@pytest.mark.parametrize("changes", [{"n_kv_heads": 3}, {"head_dim": 7}, {"dim": 66, "head_dim": 0}, {"n_layers": 0}])
+def test_an_impossible_shape_is_refused(changes):
+    with pytest.raises(ValueError, match="must"):
+        replace(LlamaConfig(10, 64, 1, 4), **changes)
