@@ -1,0 +1,251 @@
+"""Training checkpoints that appear whole or not at all, and load on any number of ranks.
+
+A checkpoint is `checkpoints/step_N/`: tensors written by torch.distributed.checkpoint, the model's config and
+tokenizer, and `checkpoint.json` with the run's state and a checksum for every other file. It is written under a
+hidden name, flushed to disk and then renamed.
+"""
+
+import json
+import os
+import pickle
+import re
+import shutil
+import sys
+import warnings
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import cached_property
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from optim import create_state
+
+VERSION = 1
+MANIFEST = "checkpoint.json"
+T = TypeVar("T")
+
+
+def together(work: Callable[[int, int], T]) -> list[T]:
+    """Every rank's work(rank, ranks). If one rank meets a file error, all of them raise it, so that none hangs."""
+    if not dist.is_initialized():
+        return [work(0, 1)]
+    results: list[Any] = [None] * dist.get_world_size()
+    try:
+        mine: Any = work(dist.get_rank(), len(results))
+    except (OSError, ValueError) as error:
+        mine = error
+    dist.all_gather_object(results, mine)
+    for result in results:
+        if isinstance(result, Exception):
+            raise result
+    return results
+
+
+def on_first_rank(work: Callable[[], T]) -> T:
+    return together(lambda rank, _: None if rank else work())[0]  # type: ignore[return-value]
+
+
+def publish(partial: Path, folder: Path) -> None:
+    """Rename a finished folder into place, once its content would survive a power cut."""
+
+    def flush(path: Path) -> None:
+        if os.name == "posix":
+            os.fsync(descriptor := os.open(path, os.O_RDONLY))
+            os.close(descriptor)
+
+    for path in [*partial.iterdir(), partial]:
+        flush(path)
+    partial.rename(folder)
+    flush(folder.parent)
+
+
+def _checksums(files: list[Path]) -> dict[str, int]:
+    sums = dict.fromkeys((path.name for path in files), 0)
+    for path in files:
+        with path.open("rb") as file:
+            while block := file.read(2**22):
+                sums[path.name] = zlib.crc32(block, sums[path.name])
+    return sums
+
+
+@contextmanager
+def _plain_errors() -> Iterator[None]:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
+        try:
+            yield
+        except dcp.CheckpointException as error:
+            cause = next(iter(error.failures.values()))[0]
+            raise OSError(str(cause.__context__ or cause)) from None
+
+
+def training_state(model: nn.Module, optimizer: Optimizer) -> dict[str, Tensor]:
+    """Everything that training changes, as plain tensors or DTensors that share memory with the originals."""
+    state = {}
+    for name, parameter in model.named_parameters():
+        state[f"model.{name}"] = parameter.detach()
+        for key, value in optimizer.state.get(parameter, {}).items():
+            if value is not None:
+                number_dtype = torch.float64 if isinstance(value, float) else None
+                state[f"optimizer.{name}.{key}"] = torch.as_tensor(value, dtype=number_dtype)
+    return state
+
+
+def find_all(run: Path) -> list[Path]:
+    """A run's checkpoints, oldest first."""
+    folders = [path for path in run.glob("checkpoints/step_*") if re.fullmatch(r"step_\d+", path.name)]
+    return sorted(folders, key=lambda path: int(path.name[5:]))
+
+
+def save(run: Path, state: dict[str, Tensor], info: dict[str, Any], files: dict[str, bytes], keep: int) -> None:
+    """`info` holds the step, and a val_loss if there is one. The newest `keep` checkpoints and the best one stay."""
+    folder, partial = run / "checkpoints" / f"step_{info['step']}", run / "checkpoints" / ".partial"
+
+    def begin() -> None:
+        shutil.rmtree(partial, ignore_errors=True)
+        partial.mkdir(parents=True)
+        for name, content in files.items():
+            (partial / name).write_bytes(content)
+
+    def finish(shares: list[dict[str, int]]) -> None:
+        checksums = {name: value for share in shares for name, value in share.items()}
+        manifest = {"version": VERSION, **info, "checksums": checksums}
+        manifest["checksum"] = zlib.crc32(json.dumps(manifest).encode())
+        (partial / MANIFEST).write_text(json.dumps(manifest, indent=1))
+        publish(partial, folder)
+
+    try:
+        on_first_rank(begin)
+        with _plain_errors():
+            dcp.save(state, checkpoint_id=partial)
+        names = on_first_rank(lambda: sorted(partial.iterdir()))
+        shares = together(lambda rank, ranks: _checksums(names[rank::ranks]))
+        on_first_rank(lambda: finish(shares))
+    except OSError as error:
+        free = shutil.disk_usage(run).free / 2**20
+        on_first_rank(lambda: shutil.rmtree(partial, ignore_errors=True))
+        raise OSError(
+            f"could not save {folder}: {error} ({free:,.0f} MB were free). Earlier checkpoints are whole: "
+            "make room, and run the same command again"
+        ) from None
+    on_first_rank(lambda: _prune(run, keep))
+
+
+def _prune(run: Path, keep: int) -> None:
+    folders, losses = find_all(run), {}
+    for folder in folders:
+        with suppress(OSError, ValueError, TypeError):  # damaged, or saved without validation
+            losses[folder] = float(_read_manifest(folder)["val_loss"])
+    best, link = min(losses, key=losses.__getitem__, default=None), run / "checkpoints" / "best"
+    if best:
+        with suppress(OSError):  # some file systems have no links
+            link.unlink(missing_ok=True)
+            link.symlink_to(best.name)
+    for folder in folders[:-keep]:
+        if folder != best:  # hide it first, so that no half-deleted checkpoint is ever in sight
+            shutil.rmtree(folder.rename(folder.with_name(".partial")))
+
+
+class Damaged(ValueError):
+    pass
+
+
+def _read_manifest(folder: Path) -> dict[str, Any]:
+    try:
+        manifest = json.loads((folder / MANIFEST).read_bytes())
+        if manifest.pop("checksum") != zlib.crc32(json.dumps(manifest).encode()):
+            raise ValueError
+    except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError):
+        raise Damaged(f"{folder} is damaged: {MANIFEST} is missing or has changed") from None
+    if manifest["version"] > VERSION:
+        raise ValueError(f"{folder} has checkpoint format {manifest['version']}; upgrade flatllama to open it")
+    return manifest
+
+
+def verify(folder: Path) -> dict[str, Any]:
+    """A checkpoint's info, after checking every byte of it. The ranks share the work."""
+
+    def check(rank: int, ranks: int) -> dict[str, Any]:
+        manifest = _read_manifest(folder)
+        for name, checksum in list(manifest["checksums"].items())[rank::ranks]:
+            if not (folder / name).is_file() or _checksums([folder / name]) != {name: checksum}:
+                raise Damaged(f"{folder} is damaged: {name} is missing or has changed")
+        return manifest
+
+    return together(check)[0]
+
+
+def find_newest(run: Path) -> tuple[Path, dict[str, Any]] | None:
+    """The newest whole checkpoint and its info. Damaged ones are reported and passed over."""
+    folders = find_all(run)
+    for folder in reversed(folders):
+        try:
+            return folder, verify(folder)
+        except Damaged as error:
+            if folder == folders[0]:
+                raise Damaged(f"{error}, and there is no earlier checkpoint to fall back on") from None
+            print(f"warning: {error}; trying the one before it", file=sys.stderr)
+    return None
+
+
+def set_aside(folder: Path, label: str) -> None:
+    """Move a folder out of the way, and overwrite nothing."""
+    while folder.with_name(label).exists():
+        label += "+"
+    folder.rename(folder.with_name(label))
+
+
+class _MetadataUnpickler(pickle.Unpickler):
+    """torch.distributed.checkpoint pickles its index. Let that name its own record types, and nothing that runs."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        is_record = module in ("torch.distributed.checkpoint.metadata", "torch.distributed.checkpoint.filesystem") and (
+            re.fullmatch(r"\w*Metadata|MetadataIndex|StorageMeta|TensorProperties|_StorageInfo|_MEM_FORMAT_ENCODING", name)
+        )
+        is_dtype = module == "torch" and isinstance(vars(torch).get(name), torch.dtype)
+        is_plain = f"{module}.{name}" in ("torch.Size", "torch.serialization._get_layout")
+        if module.startswith("pathlib") and name.endswith("Path"):
+            return Path
+        if not (is_record or is_dtype or is_plain):
+            raise ValueError(f"this checkpoint's index holds {module}.{name}, which could run code; it is refused")
+        return super().find_class(module, name)
+
+
+class Reader(dcp.FileSystemReader):
+    @cached_property
+    def index(self) -> dcp.Metadata:
+        with Path(self.path, ".metadata").open("rb") as file:
+            index: dcp.Metadata = _MetadataUnpickler(file).load()
+        if not all(isinstance(entry, dcp.TensorStorageMetadata) for entry in index.state_dict_metadata.values()):
+            raise ValueError(f"{self.path} holds more than tensors; it is refused")
+        return index
+
+    def read_metadata(self, *args: Any, **kwargs: Any) -> dcp.Metadata:
+        return self.index
+
+    def tensor(self, key: str) -> Tensor:
+        """One whole tensor, however many ranks wrote it."""
+        entry: Any = self.index.state_dict_metadata[key]
+        state = {key: torch.empty(entry.size, dtype=entry.properties.dtype)}
+        with _plain_errors():
+            dcp.load(state, storage_reader=self, no_dist=True)
+        return state[key]
+
+
+def load(folder: Path, model: nn.Module, optimizer: Optimizer) -> None:
+    """Fill the model and the optimizer in place, so that state keeps its dtype, its sharding and its paging."""
+    create_state(optimizer)
+    state = training_state(model, optimizer)
+    with _plain_errors():
+        dcp.load(state, storage_reader=Reader(folder))
+    for name, parameter in model.named_parameters():
+        for key, value in optimizer.state.get(parameter, {}).items():
+            if isinstance(value, int | float):
+                optimizer.state[parameter][key] = state[f"optimizer.{name}.{key}"].item()

@@ -1,0 +1,243 @@
+"""Model folders in and out. Any source opens as `Weights`, which reads one tensor at a time.
+
+    python convert_weights.py SRC DST [--dtype bf16]
+
+SRC is a Hugging Face folder or hub name, a Meta folder, a run's folder or one of its checkpoints. DST becomes a
+Hugging Face folder.
+"""
+
+import argparse
+import json
+import os
+import re
+import shutil
+import sys
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import asdict, dataclass
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch import Tensor, nn
+
+import checkpoint
+from convert_tokenizer import tokenizer_files
+from hardware import DTYPES, choose_device, clear_errors, compute_dtype
+from metrics import require
+from model import Llama, LlamaConfig
+from optim import local
+from tokenizer import Tokenizer, load_tokenizer
+from weight_formats import Stored, config_from_json, config_to_json, hugging_face_tensors, meta_model, read_json
+
+SHARD_BYTES = 2 * 2**30
+
+
+@dataclass
+class Weights:
+    """A model that is still on disk, under the names of model.py."""
+
+    folder: Path
+    config: LlamaConfig
+    tensors: dict[str, Stored]
+
+    def __post_init__(self) -> None:
+        if self.config.n_layers > len(self.tensors):
+            raise ValueError(f"{self.folder}: {len(self.tensors)} tensors are too few for {self.config.n_layers} layers")
+        with torch.device("meta"):
+            wanted = {name: p.shape for name, p in Llama(self.config).named_parameters()}
+        if self.config.tie_embeddings and "embed_tokens.weight" in self.tensors and "lm_head.weight" in self.tensors:
+            if not torch.equal(self.tensors.pop("lm_head.weight").read(), self.read("embed_tokens.weight")):
+                raise ValueError(f"{self.folder}: the config ties lm_head.weight to the embedding, but the two differ")
+        for name in [*wanted, *self.tensors]:
+            if name not in self.tensors or name not in wanted:
+                raise ValueError(f"{self.folder}: the tensor {name} is {'missing' if name in wanted else 'unexpected'}")
+            if (stored := self.tensors[name]).shape != wanted[name] or stored.dtype not in DTYPES.values():
+                found = f"{stored.dtype} {list(stored.shape)}"
+                raise ValueError(f"{self.folder}: {name} is {found}, but the config wants floats {list(wanted[name])}")
+        self.tensors = {name: self.tensors[name] for name in wanted}
+
+    def read(self, name: str) -> Tensor:
+        return self.tensors[name].read()
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return next(iter(self.tensors.values())).dtype
+
+    @property
+    def tokenizer_folder(self) -> Path:
+        # Meta ships the tokenizer of Llama 1 and 2 one folder up.
+        is_above = (self.folder / "params.json").exists() and not (self.folder / "tokenizer.model").exists()
+        return self.folder.resolve().parent if is_above else self.folder
+
+    def has_tokenizer(self) -> bool:
+        return any((self.tokenizer_folder / name).exists() for name in ("tokenizer.model", "tokenizer.json"))
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        tokenizer = load_tokenizer(self.tokenizer_folder)
+        if tokenizer.vocab_size > self.config.vocab_size:
+            sizes = f"{tokenizer.vocab_size} tokens, but the model only {self.config.vocab_size}"
+            raise ValueError(f"{self.folder}: the tokenizer has {sizes}")
+        return tokenizer
+
+    def fingerprint(self) -> int:
+        """Tells one starting point from another, by a few of the tensors that any training changes."""
+        names = [name for name in self.tensors if "layers.0." in name]
+        return zlib.crc32(b"".join(self.read(name)[:8].float().contiguous().numpy().tobytes() for name in names))
+
+
+def _download(name: str) -> Path:
+    if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) or Path(name).parent.exists():
+        raise FileNotFoundError(f"{name}: no such folder; give a model's folder, a run's folder or a hub name")
+    download = partial(require("huggingface_hub", "huggingface_hub").snapshot_download, name, ignore_patterns=["*/*"])
+    try:
+        folder = Path(download(allow_patterns=["*.json", "*.jinja", "tokenizer.model", "*model*.safetensors"]))
+        return folder if any(folder.glob("*.safetensors")) else Path(download(allow_patterns=["pytorch_model*.bin"]))
+    except Exception as error:  # the hub's client has errors of many kinds
+        reason = str(error).strip().partition("\n")[0]
+        raise OSError(f"{name} is not a folder, and the Hugging Face hub did not serve it: {reason}") from None
+
+
+def open_weights(source: str | Path) -> Weights:
+    """Tell by its content what kind of folder `source` is, and check every name and shape in it."""
+    folder = Path(source).expanduser()
+    folder = folder if folder.exists() else _download(str(source))
+    if (folder / "model" / "config.json").exists():
+        folder = folder / "model"
+    elif (folder / checkpoint.MANIFEST).exists():
+        checkpoint.verify(folder)
+    elif newest := checkpoint.find_newest(folder):
+        folder = newest[0]
+    if (folder / "config.json").exists():
+        config = config_from_json(read_json(folder / "config.json"), folder / "config.json")
+        is_checkpoint = (folder / checkpoint.MANIFEST).exists()
+        return Weights(folder, config, _checkpoint_tensors(folder) if is_checkpoint else hugging_face_tensors(folder))
+    if (folder / "params.json").exists():
+        return Weights(folder, *meta_model(folder))
+    raise ValueError(f"{source}: expected a folder with a config.json, a params.json or a run's checkpoints")
+
+
+def _checkpoint_tensors(folder: Path) -> dict[str, Stored]:
+    reader = checkpoint.Reader(folder)
+    entries: dict[str, Any] = reader.index.state_dict_metadata
+    return {
+        key.removeprefix("model."): Stored(entry.size, entry.properties.dtype, partial(reader.tensor, key))
+        for key, entry in entries.items()
+        if key.startswith("model.")
+    }
+
+
+@torch.no_grad()
+def fill(model: nn.Module, read: Callable[[str], Tensor]) -> None:
+    """Set each parameter to read(name). Under FSDP a rank copies its own rows only."""
+    for name, parameter in model.named_parameters():
+        rows, start = local(parameter), 0
+        if mesh := getattr(parameter, "device_mesh", None):
+            start = mesh.get_local_rank(mesh.ndim - 1) * -(-len(parameter) // mesh.size(-1))
+        rows.copy_(read(name)[start : start + len(rows)])
+
+
+def load_model(source: str | Path, dtype: str = "auto", device: str = "auto") -> tuple[Llama, Tokenizer]:
+    """A model for inference, and its tokenizer. By default the weights keep the dtype that they are stored in."""
+    weights, place = open_weights(source), choose_device(device)
+    tokenizer, stored = weights.tokenizer, DTYPES.get(dtype, weights.dtype)
+    with torch.device("meta"):
+        model = Llama(weights.config, compute_dtype(stored, place)).to(stored).requires_grad_(False)
+    fill(model.to_empty(device=place), weights.read)
+    return model.eval(), tokenizer
+
+
+def model_files(config: LlamaConfig, tokenizer: Tokenizer, dtype: torch.dtype) -> dict[str, bytes]:
+    """Everything in a model's folder but the weights."""
+    files = tokenizer_files(tokenizer)
+    generation = json.loads(files["generation_config.json"])
+    if 0 < config.vocab_size - tokenizer.vocab_size <= 1024:  # the ids that only pad the vocabulary
+        generation["suppress_tokens"] = list(range(tokenizer.vocab_size, config.vocab_size))
+    settings = config_to_json(config) | {key: generation[key] for key in ("bos_token_id", "eos_token_id")}
+    settings["torch_dtype"] = str(dtype).removeprefix("torch.")
+    documents = {"config.json": settings, "generation_config.json": generation}
+    return files | {name: json.dumps(document, indent=2).encode() for name, document in documents.items()}
+
+
+def _shards(tensors: Iterable[tuple[str, Tensor]], limit: int) -> Iterator[dict[str, Tensor]]:
+    shard: dict[str, Tensor] = {}
+    for name, tensor in tensors:
+        if shard and sum(t.nbytes for t in shard.values()) + tensor.nbytes > limit:
+            yield shard
+            shard.clear()
+        shard[name] = tensor.contiguous()
+    yield shard
+
+
+def write_folder(
+    folder: Path, files: dict[str, bytes], tensors: Iterable[tuple[str, Tensor]], shard_bytes: int = SHARD_BYTES,
+    overwrite: bool = False,
+) -> None:  # fmt: skip
+    """Write safetensors shards, one in memory at a time. The folder appears only when it is whole."""
+    folder = folder.resolve()
+    if folder.exists() and (folder.is_file() or any(folder.iterdir())):
+        if not overwrite or not (folder / "config.json").exists():
+            way_out = "--overwrite replaces model folders only" if overwrite else "choose another, or add --overwrite"
+            raise FileExistsError(f"{folder} exists; {way_out}")
+    (partial := folder.with_name(f".{folder.name}.partial-{os.getpid()}")).mkdir(parents=True)
+    try:
+        for name, content in files.items():
+            (partial / name).write_bytes(content)
+        contents, size = [], 0
+        for shard in _shards(tensors, shard_bytes):
+            save_file(shard, partial / str(len(contents)), metadata={"format": "pt"})
+            contents.append(list(shard))
+            size += sum(tensor.nbytes for tensor in shard.values())
+        weight_map = {}
+        for i, names in enumerate(contents):
+            file = f"model-{i + 1:05}-of-{len(contents):05}.safetensors" if contents[1:] else "model.safetensors"
+            shutil.copymode(partial / next(iter(files)), (partial / str(i)).rename(partial / file))
+            weight_map |= dict.fromkeys(names, file)
+        if contents[1:]:
+            index = {"metadata": {"total_size": size}, "weight_map": weight_map}
+            (partial / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
+        old = folder.rename(folder.with_name(f"{folder.name}.replaced-{os.getpid()}")) if folder.exists() else None
+        checkpoint.publish(partial, folder)
+        if old:
+            shutil.rmtree(old)
+    except SafetensorError as error:
+        raise OSError(f"could not write {folder}: {error}") from None
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def export(
+    weights: Weights, folder: Path, dtype: str = "auto", shard_bytes: int = SHARD_BYTES, overwrite: bool = False
+) -> None:
+    """Write `weights` as a Hugging Face folder."""
+
+    def tensors() -> Iterator[tuple[str, Tensor]]:
+        for name, stored in weights.tensors.items():
+            tensor = weights.read(name).to(DTYPES.get(dtype, stored.dtype), copy=True)
+            if tensor.dtype == torch.float16 and tensor.isinf().any():
+                raise ValueError(f"{name} has values that are too large for fp16; use bf16 or fp32")
+            yield name if name.startswith("lm_head") else f"model.{name}", tensor
+
+    files = model_files(weights.config, weights.tokenizer, DTYPES.get(dtype, weights.dtype))
+    write_folder(folder, files, tensors(), shard_bytes, overwrite)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description="Write any model as a Hugging Face folder.")
+    parser.add_argument("src", help="a Hugging Face folder or hub name, a Meta folder, a run or a checkpoint")
+    parser.add_argument("dst", type=Path)
+    parser.add_argument("--dtype", choices=["auto", *DTYPES], default="auto", help="default: as stored")
+    parser.add_argument("--shard_mb", type=int, default=SHARD_BYTES // 2**20, help="default: %(default)s")
+    parser.add_argument("--overwrite", action="store_true", help="replace DST if it is a model folder")
+    args = parser.parse_args()
+    with clear_errors():
+        export(open_weights(args.src), args.dst, args.dtype, args.shard_mb * 2**20, args.overwrite)
+        print(f"Wrote {args.dst}", file=sys.stderr)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,192 @@
+"""The machine and the processes on it: which device, which dtype, whether to compile, and how ranks agree."""
+
+import ctypes
+import importlib.util
+import os
+import platform
+import shutil
+import signal
+import sys
+import sysconfig
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+DTYPES |= {str(dtype).removeprefix("torch."): dtype for dtype in DTYPES.values()}
+# Dense bf16 TFLOP/s from NVIDIA's data sheets. The first name that matches counts.
+PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H100": 989, "H200 NVL": 835, "H200": 989, "A100": 312, "B200": 2250}
+
+Compiler = Callable[..., Any]  # torch.compile, with its backend filled in
+
+
+def choose_device(name: str = "auto") -> torch.device:
+    is_alone = int(os.environ.get("WORLD_SIZE", 1)) == 1
+    present = {"cuda": torch.cuda.is_available(), "mps": is_alone and torch.backends.mps.is_available(), "cpu": True}
+    name = next(kind for kind in present if present[kind]) if name == "auto" else name
+    if not present.get(name):
+        raise ValueError(f"there is no {name} device for this process; use {' or '.join(filter(present.get, present))}")
+    if name != "cuda":
+        return torch.device(name)
+    if (index := int(os.environ.get("LOCAL_RANK", 0))) >= torch.cuda.device_count():
+        raise ValueError(f"there are more processes than GPUs; set --nproc_per_node {torch.cuda.device_count()}")
+    return torch.device("cuda", index)
+
+
+def describe(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    return f"CPU ({torch.get_num_threads()} threads)" if device.type == "cpu" else "Apple MPS"
+
+
+def has_fast_bf16(device: torch.device) -> bool:
+    """Without instructions for it, a bf16 matmul is several times slower than an fp32 one."""
+    if device.type == "cuda":
+        return not torch.cuda.is_available() or torch.cuda.get_device_capability(device) >= (8, 0)  # absent in a dry run
+    return device.type == "cpu" and any(map(torch.cpu.get_capabilities().get, ("amx_bf16", "avx512_bf16")))
+
+
+def compute_dtype(stored: torch.dtype, device: torch.device) -> torch.dtype:
+    """What to compute in, for weights that are stored as `stored`."""
+    is_fast = has_fast_bf16(device) if stored == torch.bfloat16 else device.type != "cpu"
+    return stored if is_fast else torch.float32
+
+
+def training_dtypes(name: str, device: torch.device) -> tuple[torch.dtype, torch.dtype]:
+    """The dtypes for storing weights and for computing, given train.dtype."""
+    if name == "bf16":
+        return torch.bfloat16, compute_dtype(torch.bfloat16, device)
+    return torch.float32, torch.bfloat16 if name == "mixed" or (name == "auto" and has_fast_bf16(device)) else torch.float32
+
+
+def find_compiler(device: torch.device) -> Compiler | None:
+    """torch.compile with the backend in TORCH_COMPILE_BACKEND, or None and a note if it cannot work here."""
+    backend, missing = os.environ.get("TORCH_COMPILE_BACKEND") or "inductor", ""
+    if backend not in torch.compiler.list_backends(exclude_tags=()):
+        raise ValueError(f"TORCH_COMPILE_BACKEND={backend} is not a backend of torch.compile; try inductor")
+    if backend == "inductor":
+        if not shutil.which(os.environ.get("CXX") or ("clang++" if sys.platform == "darwin" else "g++")):
+            missing = "a C++ compiler"
+        elif not Path(sysconfig.get_path("include"), "Python.h").exists():
+            missing = "Python's development headers"
+        elif device.type == "mps" or (device.type == "cuda" and not importlib.util.find_spec("triton")):
+            missing = "a CPU, or CUDA with Triton"
+    if missing:
+        print(f"note: running in eager mode, because torch.compile needs {missing}", file=sys.stderr)
+        return None
+    return partial(torch.compile, backend=backend)
+
+
+def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
+    """What MFU is a share of: the data sheet's figure for a known GPU, or else the best of a few matmuls."""
+    for name, tflops in PEAK_TFLOPS.items():
+        if dtype == torch.bfloat16 and name in describe(device):
+            return tflops * 1e12
+    size, best = 1024 if device.type == "cpu" else 4096, float("inf")
+    x, out = torch.ones(2, size, size, dtype=dtype, device=device)
+    for _ in range(6):
+        started = time.perf_counter()
+        torch.mm(x, x, out=out)[0, 0].item()
+        best = min(best, time.perf_counter() - started)
+    return 2 * size**3 / best
+
+
+def peak_memory_mb(device: torch.device) -> float:
+    """In MiB: allocated on the GPU, or resident in this process."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device) / 2**20
+    if sys.platform == "linux":  # not getrusage, which starts from the peak of the parent process
+        return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) / 2**10
+    if sys.platform == "darwin":
+        import resource
+
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+    return 0.0
+
+
+@dataclass
+class World:
+    """This process among those that torchrun started."""
+
+    device: torch.device
+    rank: int = 0
+    size: int = 1
+    signal_seen: int = 0  # by this process
+    stop_signal: int = 0  # by any process, as of the last `add_up`
+
+    @classmethod
+    def find(cls, device: str) -> "World":
+        return cls(choose_device(device), int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1)))
+
+    def tune(self) -> None:
+        """The process-wide settings that a training run wants."""
+        if self.device.type == "cuda":
+            torch.cuda.set_device(self.device)
+            torch.backends.cuda.matmul.fp32_precision = "tf32"
+        elif platform.libc_ver()[0] == "glibc":
+            # malloc gives each large tensor back to the kernel, and the next step faults it in again page by page,
+            # which takes a tenth of the time. Keep freed memory: M_MMAP_MAX = 0, and M_TRIM_THRESHOLD = never.
+            ctypes.CDLL(None).mallopt(-4, 0)
+            ctypes.CDLL(None).mallopt(-1, -1)
+
+    def to_device(self, array: Any) -> torch.Tensor:
+        tensor = torch.as_tensor(array)  # from pinned memory, the host does not wait for the copy
+        return tensor.pin_memory().to(self.device, non_blocking=True) if self.device.type == "cuda" else tensor.to(self.device)
+
+    def add_up(self, *values: torch.Tensor) -> list[float]:
+        """Sum scalars over the ranks and bring them to the host. News of a signal rides along."""
+        flags = [torch.full_like(values[0], self.signal_seen == number) for number in (signal.SIGINT, signal.SIGTERM)]
+        totals = torch.stack([*values, *flags])
+        if self.size > 1:
+            dist.all_reduce(totals)
+        *sums, interrupted, terminated = totals.tolist()
+        self.stop_signal = signal.SIGTERM if terminated else signal.SIGINT if interrupted else 0
+        return sums
+
+    @contextmanager
+    def joined(self) -> Iterator[None]:
+        """Connect the ranks, silence all but the first, and turn SIGINT and SIGTERM into a request to stop."""
+
+        def on_signal(number: int, _: object) -> None:
+            if self.signal_seen and number == signal.SIGINT and self.size == 1:
+                raise KeyboardInterrupt  # a second Ctrl-C does not wait
+            self.signal_seen = number
+
+        with ExitStack() as stack:
+            self.tune()
+            if self.size > 1 and not dist.is_initialized():
+                dist.init_process_group("nccl" if self.device.type == "cuda" else "gloo")
+                stack.callback(dist.destroy_process_group)
+            if self.rank > 0:
+                nowhere = stack.enter_context(open(os.devnull, "w", encoding="utf-8"))
+                stack.enter_context(redirect_stdout(nowhere))
+                stack.enter_context(redirect_stderr(nowhere))
+            for number in (signal.SIGINT, signal.SIGTERM):
+                stack.callback(signal.signal, number, signal.signal(number, on_signal))
+            yield
+
+
+@contextmanager
+def clear_errors() -> Iterator[None]:
+    """For a command's `main`: a user's mistake ends with one message and exit status 2, and not with a traceback."""
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "reconfigure"):
+            stream.reconfigure(encoding="utf-8", errors="replace")  # whatever the locale
+    try:
+        yield
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except BrokenPipeError:  # the reader, such as `head`, has had enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except (ValueError, OSError, FloatingPointError, MemoryError) as error:
+        if int(os.environ.get("RANK", 0)):
+            time.sleep(10)  # if the first rank has met the same error, it speaks, and torchrun ends this process
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2)

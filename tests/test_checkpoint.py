@@ -1,0 +1,123 @@
+import json
+import os
+import pickle
+import resource
+import shutil
+
+import pytest
+
+import checkpoint
+import config
+from helpers import assert_same_weights, cli, column, flags, run, weights_of
+from run_folder import claim
+
+EVERY_2 = {"train.checkpoint_every": 2}
+
+
+def names(out_dir):
+    return [folder.name for folder in checkpoint.find_all(out_dir)]
+
+
+def test_the_newest_and_the_best_are_kept(tmp_path, text_file, monkeypatch):
+    losses = iter([3.0, 1.0, 2.0, 4.0, 5.0])
+    monkeypatch.setattr("train.validate", lambda _: {"val_loss": next(losses), "val_bpb": 0})
+    run(tmp_path, text_file, EVERY_2 | {"train.steps": 10})
+    assert names(tmp_path) == ["step_4", "step_8", "step_10"]
+    assert_same_weights(tmp_path / "checkpoints/best", tmp_path / "checkpoints/step_4")
+    assert_same_weights(tmp_path / "model", tmp_path / "checkpoints/step_10")
+
+
+def test_dying_inside_a_save_resumes_from_the_one_before(tmp_path, text_file, monkeypatch):
+    run(tmp_path / "a", text_file)
+    run(tmp_path / "b", text_file, EVERY_2, stop_after=2)
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(checkpoint, "publish", lambda *_: 1 / 0)
+        run(tmp_path / "b", text_file, EVERY_2)
+    assert names(tmp_path / "b") == ["step_2"]
+    assert column(run(tmp_path / "b", text_file, EVERY_2), "step") == [1, 2, 3, 4, 5, 6]
+    assert_same_weights(tmp_path / "a", tmp_path / "b")
+
+
+@pytest.mark.parametrize("ranks", [0, 2])
+def test_a_full_disk_is_reported_and_the_last_checkpoint_stays_whole(tmp_path, text_file, ranks):
+    run(tmp_path, text_file, EVERY_2, stop_after=2)
+    before = weights_of(tmp_path)
+
+    def no_room():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
+
+    result = cli("train.py", *flags(tmp_path, text_file, EVERY_2), ranks=ranks, preexec_fn=no_room)
+    assert result.returncode and result.stderr.count("could not save") == 1, result.stderr
+    assert "File too large" in result.stderr and (ranks or "Traceback" not in result.stderr)
+    assert os.listdir(tmp_path / "checkpoints").count(".partial") == 0 and names(tmp_path) == ["step_2"]
+    assert all(tensor.equal(before[name]) for name, tensor in weights_of(tmp_path).items())
+
+
+@pytest.mark.parametrize("name", ["__0_0.distcp", ".metadata", "checkpoint.json", "tokenizer.json"])
+def test_one_flipped_bit_is_found_and_the_checkpoint_before_is_used(tmp_path, text_file, capsys, name):
+    run(tmp_path / "a", text_file)
+    run(tmp_path / "b", text_file, EVERY_2, stop_after=4)
+    content = bytearray((path := tmp_path / "b/checkpoints/step_4" / name).read_bytes())
+    content[len(content) // 2] ^= 1
+    path.write_bytes(content)
+    with pytest.raises(ValueError, match="damaged"):
+        weights_of(path.parent)
+    run(tmp_path / "b", text_file, EVERY_2)
+    assert f"step_4 is damaged: {name}" in capsys.readouterr().err
+    assert (tmp_path / "b/checkpoints/damaged_step_4").exists()
+    assert_same_weights(tmp_path / "a", tmp_path / "b")
+
+
+def test_a_run_whose_only_checkpoint_is_damaged_does_not_start_over(tmp_path, text_file):
+    run(tmp_path, text_file, stop_after=2)
+    (tmp_path / "checkpoints/step_2/__0_0.distcp").unlink()
+    with pytest.raises(ValueError, match="no earlier checkpoint"):
+        run(tmp_path, text_file)
+
+
+def test_an_index_that_would_run_code_is_refused(tmp_path):
+    (tmp_path / ".metadata").write_bytes(pickle.dumps(os.getcwd))
+    with pytest.raises(ValueError, match="could run code"):
+        checkpoint.Reader(tmp_path).read_metadata()
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [({"model.dim": 64}, "model.dim has changed from 32 to 64"), ({"train.batch_size": 4}, "train.batch_size"),
+     ({"data.train": "@stdlib"}, "the training data"), ({"data.val_fraction": 0.5}, "the training data"),
+     ({"optim.name": "muon"}, "optim.name"), ({"train.dtype": "bf16"}, "dtype")],
+)  # fmt: skip
+def test_a_changed_model_or_data_set_is_refused(tmp_path, text_file, change, message):
+    run(tmp_path, text_file, stop_after=1)
+    before = (tmp_path / "config.toml").read_bytes()
+    with pytest.raises(ValueError, match=f"cannot resume.*{message}"):
+        run(tmp_path, text_file, change)
+    assert (tmp_path / "config.toml").read_bytes() == before
+
+
+def test_moved_data_and_a_new_rate_resume_with_a_note(tmp_path, text_file, capsys):
+    run(tmp_path / "run", text_file, {"model.preset": "llama3.2-1b", "model.vocab_size": 300}, stop_after=1)
+    settings = {"model.preset": "llama3.2-1b", "model.vocab_size": 300, "optim.lr": 0.01}
+    assert len(run(tmp_path / "run", shutil.copy(text_file, tmp_path), settings)) == 6
+    assert "optim.lr was 0.003 and is now 0.01" in capsys.readouterr().err
+    assert json.loads((tmp_path / "run/model/generation_config.json").read_text())["suppress_tokens"][0] == 257
+
+
+def test_a_finished_run_is_never_overwritten(tmp_path, text_file):
+    run(tmp_path, text_file)
+    files = {path: path.stat().st_mtime_ns for path in tmp_path.rglob("[!.]*.*")}
+    run(tmp_path, text_file, {"optim.lr": 1})
+    assert files == {path: path.stat().st_mtime_ns for path in tmp_path.rglob("[!.]*.*")}
+    assert len(run(tmp_path, text_file, {"train.steps": 8})) == 8
+    assert_same_weights(tmp_path / "model_after_step_6", tmp_path / "checkpoints/step_6")
+    shutil.rmtree(tmp_path / "checkpoints")
+    with pytest.raises(FileExistsError, match="finished run"):
+        run(tmp_path, text_file)
+
+
+def test_a_folder_in_use_or_with_someone_elses_files_is_refused(tmp_path, text_file):
+    with claim(config.parse(flags(tmp_path, text_file))), pytest.raises(OSError, match="another run is using"):
+        run(tmp_path, text_file)
+    (tmp_path / "config.toml").write_text("# mine")
+    with pytest.raises(FileExistsError, match="not a run's"):
+        run(tmp_path, text_file)
