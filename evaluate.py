@@ -1,0 +1,71 @@
+"""Score a model on text: loss in nats per token, perplexity, and bits per byte.
+
+    python evaluate.py MODEL --data FILE... [--seq_len N]
+
+The text is cut into windows that do not overlap, and every token is a target exactly once, end-of-text included.
+"""
+
+import argparse
+import json
+import math
+from collections.abc import Iterable
+from functools import partial
+
+import torch
+from tqdm import tqdm
+
+from convert_weights import load_model
+from data import IGNORE, Corpus, load_corpus, micro_batches
+from hardware import DTYPES, World, clear_errors
+from loss import summed_cross_entropy
+from model import Llama
+from tokenizer import Tokenizer
+
+
+@torch.no_grad()
+def evaluate(
+    model: Llama, tokenizer: Tokenizer, data: Corpus, batch_size: int = 1, limit: int = 0, world: World | None = None
+) -> dict[str, float]:
+    """Over all of `data`, or over `limit` evenly spaced rows of it. The ranks of `world` share the rows."""
+    world, count = world or World(next(model.parameters()).device), min(limit or len(data), len(data))
+    indices = [i * len(data) // count for i in range(count)]
+    batches: Iterable[list[int | None]] = micro_batches(indices, batch_size, world.rank, world.size)
+    losses, byte_count = [], 0
+    for rows in tqdm(batches, desc="evaluating", leave=False, delay=2, disable=None):
+        inputs, targets = data.batch(rows)
+        byte_count += tokenizer.count_bytes(targets[targets != IGNORE], previous=inputs[targets != IGNORE])
+        loss = partial(summed_cross_entropy, targets=torch.from_numpy(targets).to(world.device))
+        losses.append(model(torch.from_numpy(inputs).to(world.device), head=loss))
+    total = torch.stack(losses).sum()
+    (nats, text_bytes), tokens = world.add_up(total, total.new_tensor(byte_count)), data.count(indices)[1]
+    return {
+        "loss": nats / tokens,
+        "perplexity": math.exp(min(nats / tokens, 700)),
+        "bpb": nats / math.log(2) / max(1, text_bytes),
+        "tokens": tokens,
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description="Print a model's loss, perplexity and bits per byte as JSON.")
+    add = parser.add_argument
+    add("model", help="a model's folder, a run's folder, a Meta folder or a hub name")
+    add("--data", nargs="+", required=True, metavar="FILE", help="files, folders or globs")
+    add("--seq_len", type=int, help="default: the model's context, up to 2048")
+    add("--batch_size", type=int, help="default: about 4096 tokens' worth")
+    add("--text_field", default="text", help="default: %(default)s")
+    add("--dtype", choices=["auto", *DTYPES], default="auto", help="default: as stored")
+    add("--device", choices=["auto", "cpu", "cuda", "mps"], default="auto")
+    args = parser.parse_args()
+    with clear_errors():
+        model, tokenizer = load_model(args.model, args.dtype, args.device)
+        context = model.config.max_seq_len
+        seq_len = min(context, 2048) if args.seq_len is None else args.seq_len
+        if not 1 <= seq_len <= context:
+            raise ValueError(f"--seq_len must be from 1 to this model's context, which is {context:,}")
+        data = load_corpus(args.data, tokenizer, seq_len, args.text_field)
+        print(json.dumps(evaluate(model, tokenizer, data, max(1, args.batch_size or 4096 // seq_len))))
+
+
+if __name__ == "__main__":
+    main()

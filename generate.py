@@ -1,0 +1,268 @@
+"""Sample text from a model, or chat with it.
+
+    python generate.py MODEL --prompt "Once upon a time"
+    python generate.py MODEL --chat
+
+From Python, with any model in memory: `generate(model, tokenizer, "Once upon a time", max_new_tokens=50)`.
+"""
+
+import argparse
+import json
+import os
+import re
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from convert_weights import load_model
+from data import read_documents
+from hardware import DTYPES, Compiler, clear_errors, find_compiler
+from model import Block, KVCache, Llama, linear
+from tokenizer import Message, TextStream, Tokenizer, decode_text
+
+PREFILL_CHUNK = 512  # a long prompt goes in by parts, which bounds the attention mask
+
+Prompt = str | list[Message]
+
+
+def pick(logits: Tensor, temperature: float, top_k: int, top_p: float, generator: torch.Generator) -> Tensor:
+    """One token for each row of (batch, vocab) logits."""
+    if temperature == 0:
+        return logits.argmax(-1)
+    logits, ids = logits.float(), None
+    if top_k or top_p < 1:
+        logits, ids = logits.topk(min(top_k or logits.shape[-1], logits.shape[-1]))
+    probabilities = ((logits - logits.amax(-1, keepdim=True)) / max(temperature, 1e-30)).softmax(-1)
+    if top_p < 1:  # keep the fewest likeliest tokens that add up to top_p
+        probabilities *= probabilities.cumsum(-1) - probabilities < top_p
+    cumulative = probabilities.cumsum(-1)
+    draw = torch.rand(len(logits), 1, generator=generator, device=logits.device) * cumulative[:, -1:]
+    choice = torch.searchsorted(cumulative, draw).clamp(max=logits.shape[-1] - 1)
+    return (choice if ids is None else ids.gather(1, choice))[:, 0]
+
+
+def _last_logits(hidden: Tensor, weight: Tensor) -> Tensor:
+    return linear(hidden[:, -1], weight)
+
+
+@contextmanager
+def _decode_step(model: Llama, cache: KVCache, compiler: Compiler | None) -> Iterator[Callable[[Tensor], Tensor]]:
+    """A function from (batch, 1) tokens to the next logits. One compiled block serves all the layers."""
+    if compiler is None:
+        yield partial(model, cache=cache, head=_last_logits)
+        return
+    forward, blocks = compiler(Block.forward, dynamic=True), [m for m in model.modules() if isinstance(m, Block)]
+    with ExitStack() as stack:
+        for block in blocks:
+            stack.callback(setattr, block, "forward", block.forward)
+            block.forward = partial(forward, block)  # type: ignore[method-assign]
+        step = partial(model, cache=cache, head=compiler(_last_logits))
+        yield _graphed(step, cache) if cache.length.is_cuda else step
+
+
+def _graphed(step: Callable[[Tensor], Tensor], cache: KVCache) -> Callable[[Tensor], Tensor]:
+    """Record the whole step as a CUDA graph, since launching its kernels one by one takes longer than running them."""
+    tokens, graph, stream = torch.zeros_like(cache.padding), torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        step(tokens)  # compiles and warms up; the real token will overwrite its slot
+        cache.length -= 1
+    torch.cuda.current_stream().wait_stream(stream)
+    with torch.cuda.graph(graph):
+        logits = step(tokens)
+
+    def replay(new_tokens: Tensor) -> Tensor:
+        tokens.copy_(new_tokens)
+        graph.replay()
+        return logits
+
+    return replay
+
+
+@torch.no_grad()
+def stream_tokens(
+    model: Llama, prompts: list[list[int]], count: int, choose: Callable[[Tensor], Tensor],
+    compiler: Compiler | None = None,
+) -> Iterator[list[int]]:  # fmt: skip
+    """The next token of each prompt, `count` times. When the context fills up, its older half is forgotten."""
+    device, context, rows = next(model.parameters()).device, model.config.max_seq_len, [list(p) for p in prompts]
+    if (longest := max(map(len, rows))) > context:
+        raise ValueError(f"the prompt is {longest:,} tokens long, but this model reads at most {context:,}; shorten it")
+    while count > 0:
+        longest = max(map(len, rows))
+        steps, padding = min(count, context - longest + 1), [longest - len(row) for row in rows]
+        cache = model.new_cache(torch.tensor(padding, device=device), longest + steps - 1)
+        tokens = torch.tensor([[0] * pad + row for pad, row in zip(padding, rows, strict=True)], device=device)
+        for chunk in tokens.split(PREFILL_CHUNK, dim=1):
+            logits = model(chunk, cache, _last_logits)
+        with ExitStack() as stack:
+            for i in range(steps):
+                for row, token in zip(rows, (chosen := choose(logits)).tolist(), strict=True):
+                    row.append(token)
+                yield [row[-1] for row in rows]
+                if i == 0 and steps > 1:  # the first token does not wait for the compiler
+                    step = stack.enter_context(_decode_step(model, cache, compiler))
+                if i + 1 < steps:
+                    logits = step(chosen[:, None])
+        count, rows = count - steps, [row[-max(1, context // 2) :] for row in rows]
+
+
+class Continuation:
+    """One answer as it grows. Text that may yet turn out to be the start of a stop text is held back."""
+
+    def __init__(self, tokenizer: Tokenizer, prompt: Prompt, stop: Sequence[str | int] | None) -> None:
+        self.stream = TextStream(tokenizer, continues=isinstance(prompt, str) and prompt != "")
+        stops = [] if stop is None else [*tokenizer.stop_ids, *(tokenizer.special.get(str(s), s) for s in stop)]
+        self.stop_ids, self.stop_texts = {*stops}, [text for text in stops if isinstance(text, str) and text]
+        self.text, self.shown, self.done = "", 0, False
+
+    def add(self, token: int, is_last: bool) -> str:
+        """Take a token, and return the text that has become final."""
+        self.done = is_last or token in self.stop_ids
+        self.text += ("" if token in self.stop_ids else self.stream.add(token)) + (self.stream.finish() if self.done else "")
+        if found := [at for text in self.stop_texts if (at := self.text.find(text, self.shown)) >= 0]:
+            self.text, self.done = self.text[: min(found)], True
+        starts = (n for text in self.stop_texts for n in range(len(text)) if self.text.endswith(text[:n]))
+        shown, self.shown = self.shown, len(self.text) - (0 if self.done else max(starts, default=0))
+        return self.text[shown : self.shown]
+
+
+def generate(
+    model: Llama, tokenizer: Tokenizer, prompts: str | Sequence[Prompt], max_new_tokens: int = 256,
+    temperature: float = 0.8, top_k: int = 0, top_p: float = 1.0, seed: int | None = None,
+    stop: Sequence[str | int] | None = (), on_text: Callable[[int, str], object] | None = None,
+    compiler: Compiler | None = None,
+) -> Any:  # fmt: skip
+    """Continue one text and return a string, or a list of texts and conversations and return a list of strings.
+
+    `stop` adds texts, token ids and names of control tokens to the tokenizer's own stop tokens; with None, nothing
+    stops. `on_text(row, text)` is called after every token, with whole characters only.
+    """
+    if not (temperature >= 0 and top_k >= 0 and 0 < top_p <= 1 and max_new_tokens >= 0):
+        raise ValueError("temperature, top_k and max_new_tokens cannot be negative, and top_p is above 0 and at most 1")
+    rows = [prompts] if isinstance(prompts, str) else prompts
+    answers = [Continuation(tokenizer, prompt, stop) for prompt in rows]
+    generator = torch.Generator(next(model.parameters()).device)
+    generator.seed() if seed is None else generator.manual_seed(seed % 2**63)
+
+    def encode(prompt: Prompt) -> list[int]:
+        if not isinstance(prompt, str):
+            return tokenizer.encode_chat(prompt)[0]
+        return [tokenizer.start_id] * (tokenizer.bos_id is not None) + tokenizer.encode(prompt) or [tokenizer.start_id]
+
+    def choose(logits: Tensor) -> Tensor:  # ids beyond the tokenizer's only pad the vocabulary
+        return pick(logits[:, : tokenizer.vocab_size], temperature, top_k, top_p, generator)
+
+    for step, tokens in enumerate(stream_tokens(model, list(map(encode, rows)), max_new_tokens, choose, compiler), 1):
+        for i, (answer, token) in enumerate(zip(answers, tokens, strict=True)):
+            if not answer.done:
+                text = answer.add(token, is_last=step == max_new_tokens)
+                if on_text:
+                    on_text(i, text)
+        if all(answer.done for answer in answers):
+            break
+    return answers[0].text if isinstance(prompts, str) else [answer.text for answer in answers]
+
+
+def printable(text: str) -> str:
+    """A model can write anything, so keep the characters that command a terminal away from one."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "\ufffd", text)
+
+
+def _read_prompts(path: str) -> list[str]:
+    """One prompt for each line of a text file, or for each "prompt" field of a JSONL file."""
+    parts = [(str(text), closes) for _, text, closes in read_documents(Path(path), "prompt")]
+    is_plain = not all(closes for _, closes in parts)
+    prompts = "".join(text for text, _ in parts).split("\n") if is_plain else [text for text, _ in parts]
+    if not (prompts := [prompt for prompt in prompts if prompt.strip()]):
+        raise ValueError(f"{path}: there are no prompts in this file")
+    return prompts
+
+
+def _turns() -> Iterator[str]:
+    while True:
+        print("> " * sys.stdin.isatty(), end="", file=sys.stderr, flush=True)
+        if not (line := sys.stdin.buffer.readline()):
+            return
+        if turn := decode_text(line, "stdin").strip():
+            yield turn
+
+
+def _arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description="Sample text from a model, or chat with it.")
+    add = parser.add_argument
+    add("model", help="a model's folder, a run's folder, a Meta folder or a hub name")
+    source = parser.add_mutually_exclusive_group()
+    source.add_argument("--prompt", help="default: read from stdin")
+    source.add_argument("--prompts", metavar="FILE", help='one a line, or JSONL with a "prompt" field; writes JSONL')
+    add("--chat", action="store_true", help="use the model's chat format; without a prompt, each line is a turn")
+    add("--system", help="the system message of a chat")
+    add("--max_new_tokens", type=int, default=256, help="default: %(default)s")
+    add("--temperature", type=float, default=0.8, help="0 always takes the likeliest token; default: %(default)s")
+    add("--top_k", type=int, default=0, help="default: off")
+    add("--top_p", type=float, default=1.0, help="default: off")
+    add("--seed", type=int, help="default: a new one each time")
+    add("--stop", action="append", default=[], help="a text or a control token's name to stop at; may be repeated")
+    add("--batch_size", type=int, default=8, help="for --prompts; default: %(default)s")
+    add("--dtype", choices=["auto", *DTYPES], default="auto", help="default: as stored")
+    add("--device", choices=["auto", "cpu", "cuda", "mps"], default="auto")
+    add("--compile", choices=["auto", "true", "false"], default="auto", help="default: on CUDA, and for long jobs")
+    args = parser.parse_args()
+    if (args.system is not None and not args.chat) or args.batch_size < 1:
+        parser.error("--system needs --chat, and --batch_size is at least 1")
+    return args
+
+
+def main() -> None:
+    args = _arguments()
+    with clear_errors():
+        prompts = _read_prompts(args.prompts) if args.prompts else []
+        model, tokenizer = load_model(args.model, args.dtype, args.device)
+        device, weight_count = next(model.parameters()).device, sum(p.numel() for p in model.parameters())
+        pays = device.type == "cuda" or (not prompts and weight_count * args.max_new_tokens > 2e11)
+        compiler = find_compiler(device) if args.compile == "true" or (args.compile == "auto" and pays) else None
+        history = [] if args.system is None else [{"role": "system", "content": args.system}]
+
+        def answer(texts: list[str]) -> list[str]:
+            rows: list[Prompt] = [[*history, {"role": "user", "content": t}] if args.chat else t for t in texts]
+            times = [time.perf_counter()]
+
+            def on_text(_: int, text: str) -> None:
+                times.append(time.perf_counter())
+                if not prompts:
+                    print(printable(text) if sys.stdout.isatty() else text, end="", flush=True)
+
+            options = args.max_new_tokens, args.temperature, args.top_k, args.top_p, args.seed, args.stop
+            results: list[str] = generate(model, tokenizer, rows, *options, on_text, compiler)
+            if not prompts and (args.chat or sys.stdout.isatty()):
+                print(flush=True)
+            if count := len(times) - 1:
+                speed = f"{count / (times[-1] - times[0]):.1f} tokens/s"
+                print(f"[{count} tokens, {speed}, the first after {times[1] - times[0]:.2f} s]", file=sys.stderr)
+            return results
+
+        if prompts:
+            for batch in (prompts[i : i + args.batch_size] for i in range(0, len(prompts), args.batch_size)):
+                for prompt, text in zip(batch, answer(batch), strict=True):
+                    print(json.dumps({"prompt": prompt, "completion": text}, ensure_ascii=False), flush=True)
+        elif args.prompt is not None:
+            answer([decode_text(os.fsencode(args.prompt), "--prompt")])
+        elif not args.chat:
+            if sys.stdin.isatty():
+                print("Type a prompt, and end it with Ctrl-D.", file=sys.stderr)
+            answer([decode_text(sys.stdin.buffer.read(), "stdin").replace("\r\n", "\n")])
+        else:
+            for turn in _turns():
+                reply = answer([turn])[0]
+                history += [{"role": "user", "content": turn}, {"role": "assistant", "content": reply}]
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,144 @@
+import io
+import json
+import sys
+from functools import partial
+
+import pytest
+import torch
+
+import generate as generate_module
+from convert_weights import load_model
+from generate import Continuation, generate, pick, printable, stream_tokens
+from helpers import cli, random_llama, save_model
+from tokenizer import load_tokenizer
+
+BYTES = load_tokenizer("bytes")
+
+
+def logits_while_decoding(model, prompts, count, compiler=None):
+    seen = []
+
+    def choose(logits):
+        seen.append(logits.float().cpu().clone())
+        return logits.argmax(-1)
+
+    list(stream_tokens(model, prompts, count, choose, compiler))
+    return torch.stack(seen, dim=1)
+
+
+def test_smollm2_matches_transformers_in_logits_and_100_greedy_tokens(smollm, transformers):
+    model, tokenizer = load_model(smollm, "fp32", "cpu")
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(smollm, dtype=torch.float32)
+    ids = tokenizer.encode_chat([{"role": "user", "content": "Tell me a long story about Paris."}])[0]
+    ours = [row[0] for row in stream_tokens(model, [ids], 100, lambda logits: logits.argmax(-1))]
+    with torch.no_grad():
+        whole = torch.tensor([ids + ours])
+        expected = theirs(whole).logits
+        torch.testing.assert_close(model(whole), expected, atol=1e-3, rtol=0)
+    assert expected[0, len(ids) - 1 : -1].argmax(-1).tolist() == ours
+
+
+def test_the_command_chats_with_a_hub_model(smollm):
+    arguments = "--chat", "--prompt", "What is the capital of France?", "--temperature", 0, "--compile", "false"
+    result = cli("generate.py", "HuggingFaceTB/SmolLM2-135M-Instruct", *arguments, "--max_new_tokens", 12)
+    assert result.stdout.startswith("The capital of France is Paris.") and "tokens/s" in result.stderr
+
+
+def test_prompts_of_1_5_and_17_tokens_get_the_same_logits_together_as_alone(monkeypatch):
+    monkeypatch.setattr(generate_module, "PREFILL_CHUNK", 7)
+    model, prompts = random_llama(), [list(range(n, 2 * n)) for n in (1, 5, 17)]
+    alone = torch.cat([logits_while_decoding(model, [prompt], 4) for prompt in prompts])
+    torch.testing.assert_close(logits_while_decoding(model, prompts, 4), alone, atol=2e-5, rtol=0)
+    torch.testing.assert_close(alone[2, 0], model(torch.tensor(prompts[2:]))[0, -1], atol=2e-5, rtol=0)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_compiled_decoding_gives_the_eager_logits(device):
+    model = random_llama().requires_grad_(False).to(device)
+    compiled = logits_while_decoding(model, [[1, 2, 3]], 6, partial(torch.compile, fullgraph=True))
+    torch.testing.assert_close(compiled, logits_while_decoding(model, [[1, 2, 3]], 6), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ((1, 0, 1), [0.1, 0.4, 0.2, 0.3]),
+        ((0.5, 0, 1), [1 / 30, 16 / 30, 4 / 30, 9 / 30]),
+        ((1, 2, 1), [0, 4 / 7, 0, 3 / 7]),
+        ((1, 0, 0.75), [0, 4 / 9, 2 / 9, 3 / 9]),
+        ((1e-40, 99, 1e-9), [0, 1, 0, 0]),
+        ((0, 0, 1), [0, 1, 0, 0]),
+    ],
+)
+def test_sampling_follows_the_formula(options, expected):
+    logits = torch.tensor([0.1, 0.4, 0.2, 0.3]).log().expand(40_000, 4)
+    shares = pick(logits, *options, torch.Generator().manual_seed(0)).bincount(minlength=4) / 40_000
+    assert shares.tolist() == pytest.approx(expected, abs=0.01) and (shares == 0).sum() == expected.count(0)
+
+
+def test_a_seed_repeats_a_sample_and_padding_ids_never_come():
+    model = random_llama(vocab_size=4096)
+    texts = [generate(model, BYTES, "", 40, temperature=2, seed=seed, stop=None) for seed in (1, 1, 2)]
+    assert texts[0] == texts[1] != texts[2]  # an id past the tokenizer's would have raised IndexError
+
+
+@pytest.mark.parametrize(
+    ("stop", "expected"), [([], "é中🔥 STOP STOPPED!"), (["STOPP"], "é中🔥 STOP "), ([32], "é中🔥"), (["!?"], "é中🔥 STOP STOPPED!")]
+)
+def test_streamed_text_is_whole_characters_and_ends_before_a_stop(stop, expected):
+    answer, pieces = Continuation(BYTES, "x", stop), []
+    for token in [*"é中🔥 STOP STOPPED!".encode(), 256, 65]:
+        if not answer.done:
+            pieces.append(answer.add(token, is_last=False))
+    assert "".join(pieces) == answer.text == expected
+
+
+def test_the_cache_fits_the_request_and_a_long_answer_outlives_the_context(monkeypatch):
+    model, sizes = random_llama(max_seq_len=131072), []
+    new_cache = model.new_cache
+    monkeypatch.setattr(model, "new_cache", lambda padding, size: sizes.append(size) or new_cache(padding, size))
+    generate(model, BYTES, "abc", 10)
+    assert sizes == [12]
+    assert logits_while_decoding(random_llama(max_seq_len=8), [[1, 2, 3]], 30).shape[1] == 30
+    with pytest.raises(ValueError, match="prompt is 9 tokens long.*at most 8"):
+        generate(random_llama(max_seq_len=8), BYTES, "123456789")
+
+
+def test_a_terminal_is_never_sent_control_characters():
+    assert printable("a\x1b[2J\x07\r\n\tb") == "a\ufffd[2J\ufffd\ufffd\n\tb"
+
+
+@pytest.fixture
+def main(tmp_path, monkeypatch, capsys):
+    folder = save_model(random_llama(), tmp_path / "model")
+
+    def call(*arguments, stdin=b""):
+        fixed = [folder, "--temperature", 0, "--max_new_tokens", 8, "--device", "cpu"]
+        monkeypatch.setattr(sys, "argv", ["generate.py", *map(str, [*fixed, *arguments])])
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin)))
+        generate_module.main()
+        return capsys.readouterr().out
+
+    return call
+
+
+def greedy(prompts):
+    return generate(random_llama(), BYTES, prompts, 8, temperature=0)
+
+
+def test_stdout_holds_only_the_continuation(main):
+    assert main(stdin="é".encode()) == main("--prompt", "é") == greedy("é")
+
+
+@pytest.mark.parametrize("content", ["\ufeffa\r\n\r\nlonger one\r\né", '{"prompt": "a"}\n{"prompt": "longer one"}\n{"prompt": "é"}'])
+def test_a_file_of_prompts_gives_a_row_for_each(main, tmp_path, content):
+    (tmp_path / "prompts").write_bytes(content.encode())
+    rows = [json.loads(line) for line in main("--prompts", tmp_path / "prompts", "--batch_size", 2).split("\n")[:-1]]
+    assert rows == [{"prompt": prompt, "completion": greedy(prompt)} for prompt in ("a", "longer one", "é")]
+
+
+def test_a_chat_remembers_its_turns(main):
+    chat = [{"role": "system", "content": "s"}, {"role": "user", "content": "one"}]
+    (first,) = greedy([chat])
+    (second,) = greedy([[*chat, {"role": "assistant", "content": first}, {"role": "user", "content": "two"}]])
+    assert main("--chat", "--system", "s", stdin=b"one\n\ntwo\n") == f"{first}\n{second}\n"
