@@ -1,0 +1,115 @@
+"""Contenders side by side: each in a process of its own, so that peak memory is its own, and timed in turns."""
+
+import logging
+import multiprocessing
+import os
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from itertools import count
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+ROOT = Path(__file__).resolve().parent.parent
+sys.path.insert(0, str(ROOT))
+
+import torch  # noqa: E402
+
+import hardware  # noqa: E402
+
+DEVICE = hardware.choose_device()
+Work = Callable[[], float]  # does some work, and returns how much: tokens, examples or weights
+
+
+@dataclass
+class Result:
+    warm_up_s: float
+    rates: list[float] = field(default_factory=list)
+    memory_mb: float = 0.0
+
+    @property
+    def rate(self) -> float:
+        return statistics.median(self.rates)
+
+    def times(self, other: "Result") -> float:
+        """The median of the ratios in each round, which a slow minute on the machine leaves alone."""
+        return statistics.median(mine / theirs for mine, theirs in zip(self.rates, other.rates, strict=True))
+
+
+def _serve(prepare: Callable[[], Work], pipe: Connection) -> None:
+    logging.disable(logging.WARNING)
+    work = prepare()
+    while (seconds := pipe.recv()) is not None:
+        started, done = time.perf_counter(), 0.0
+        while not done or time.perf_counter() - started < seconds:
+            done += work()
+            if DEVICE.type == "cuda":
+                torch.cuda.synchronize()
+        pipe.send((done / (time.perf_counter() - started), hardware.peak_memory_mb(DEVICE)))
+
+
+def race(contenders: dict[str, Callable[[], Work]], rounds: int = 5, seconds: float = 2.0) -> dict[str, Result]:
+    """Warm each contender up, then let them take turns of at least `seconds`."""
+    context, pipes, results = multiprocessing.get_context("spawn"), {}, {}
+    print(f"{hardware.describe(DEVICE)}, torch {torch.__version__}", flush=True)
+    for name, prepare in contenders.items():
+        started, (pipes[name], far_end) = time.perf_counter(), context.Pipe()
+        context.Process(target=_serve, args=(prepare, far_end)).start()
+        far_end.close()
+        pipes[name].send(0)
+        pipes[name].recv()
+        results[name] = Result(time.perf_counter() - started)
+    for _ in range(rounds):
+        for name, pipe in pipes.items():
+            pipe.send(seconds)
+            rate, results[name].memory_mb = pipe.recv()
+            results[name].rates.append(rate)
+    for pipe in pipes.values():
+        pipe.send(None)
+    for child in context.active_children():
+        child.join()
+    return results
+
+
+def table(*rows: list[Any]) -> None:
+    for row in (rows[0], ["---"] * len(rows[0]), *rows[1:]):
+        print("| " + " | ".join(map(str, row)) + " |", flush=True)
+
+
+def flags(settings: dict[str, Any]) -> list[str]:
+    return [f"--{key}={str(value).lower() if isinstance(value, bool) else value}" for key, value in settings.items()]
+
+
+def our_run(settings: dict[str, Any]) -> Any:
+    """What train.py sets up for these settings, ready for its first step."""
+    import config
+    import train
+
+    defaults = {"data.train": "@stdlib", "train.steps": 10**6, "train.out_dir": tempfile.gettempdir()}
+    config.resolve(parsed := config.parse(flags(defaults | settings)), ranks=1)
+    inputs, world = train.open_inputs(parsed), hardware.World(DEVICE)
+    world.tune()
+    train.initialize(run := train.set_up(parsed, world, inputs), inputs.initial)
+    return run
+
+
+def our_training(settings: dict[str, Any], unit: str = "tokens") -> Work:
+    """The step of train.py itself, reading its batch included."""
+    import train
+
+    run, steps = our_run(settings), count(1)
+    take_step = train.choose_step(run)
+
+    def work() -> float:
+        train.set_lr(run, step := next(steps))
+        take_step(batch := train.get_batch(run, step))
+        return batch.tokens if unit == "tokens" else run.config.train.batch_size
+
+    return work
+
+
+os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")

@@ -1,0 +1,162 @@
+import importlib
+import importlib.metadata
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import pytest
+import torch
+
+import config
+import train
+from convert_weights import fill, open_weights
+from metrics import read_rows
+from model import Llama, LlamaConfig
+
+ROOT = Path(__file__).parent.parent
+SAMPLE_TEXT = "\n".join(topics.values())[:60_000]
+SCRIPTS = [
+    "Hello world 123, it's 3.14159!  We'LL see.\n\n\tdef f(x):\r\n        return x**2  # note   \n",
+    " naïve café Straße İstanbul e\u0301 ﬁ ①",
+    "Привет, мир! Γειά σου κόσμε. שלום עולם. مرحبا بالعالم ١٢٣",
+    "你好，世界。こんにちは世界。안녕하세요. สวัสดีชาวโลก नमस्ते दुनिया",
+    "🔥👩‍👩‍👧 a\x04b \u2028 \u00a0\u3000 1  2\n 34",
+    "",
+]
+SMALL_RUN = {
+    "model.dim": 32, "model.n_layers": 2, "model.n_heads": 4, "model.n_kv_heads": 2, "data.seq_len": 16,
+    "train.steps": 6, "train.batch_size": 8, "train.dtype": "fp32", "train.device": "cpu", "train.log_every": 1,
+    "train.eval_rows": 8, "train.sample_tokens": 0, "schedule.warmup": 2, "optim.lr": 3e-3,
+}  # fmt: skip
+
+
+def missing(what):
+    """In CI, an oracle that is not there is a failure."""
+    if os.environ.get("CI"):
+        pytest.fail(f"{what} is missing")
+    pytest.skip(f"{what} is missing; `make test` installs it", allow_module_level=True)
+
+
+def oracle(name):
+    try:
+        return importlib.import_module(name)
+    except ImportError:
+        missing(name)
+
+
+def package_file(package, name):
+    try:
+        return Path(importlib.metadata.distribution(package).locate_file(name))
+    except importlib.metadata.PackageNotFoundError:
+        missing(package)
+
+
+def hub_folder(name):
+    download = oracle("huggingface_hub").snapshot_download
+    try:
+        return Path(download(name, allow_patterns=["*.json", "model.safetensors"], ignore_patterns=["*/*"]))
+    except Exception:
+        missing(name)
+
+
+def flags(out_dir, data, settings=None):
+    merged = SMALL_RUN | {"train.out_dir": out_dir, "data.train": data} | (settings or {})
+    return [f"--{key}={value}" for key, value in merged.items() if value is not None]
+
+
+def run(out_dir, data, settings=None, stop_after=None):
+    """Train in this process, and return the rows of metrics.jsonl. `stop_after` stops as a signal would."""
+    original = train.get_batch
+
+    def get_batch(run, step):
+        run.world.signal_seen = 15 if step == stop_after and run.world.rank == run.world.size - 1 else 0
+        return original(run, step)
+
+    train.get_batch = get_batch
+    try:
+        train.train(config.parse(flags(out_dir, data, settings)))
+    except SystemExit as stop:
+        assert stop_after and stop.code == 143
+    finally:
+        train.get_batch = original
+    return rows_of(out_dir)
+
+
+def rows_of(out_dir):
+    path = Path(out_dir) / "metrics.jsonl"
+    return read_rows(path) if path.exists() else []
+
+
+def column(rows, key="loss"):
+    return [row[key] for row in rows if key in row]
+
+
+def set_up(data, settings=None, world=None):
+    """A run that is ready for its first step."""
+    parsed, world = config.parse(flags("unused", data, settings)), world or train.World(torch.device("cpu"))
+    config.resolve(parsed, world.size)
+    inputs = train.open_inputs(parsed)
+    train.initialize(ready := train.set_up(parsed, world, inputs), inputs.initial)
+    return ready
+
+
+def weights_of(folder):
+    weights = open_weights(folder)
+    return {name: weights.read(name).clone() for name in weights.tensors}
+
+
+def assert_same_weights(first, second, atol=0.0):
+    torch.testing.assert_close(weights_of(first), weights_of(second), rtol=0, atol=atol)
+
+
+def command(script, *arguments, ranks=0):
+    launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc_per_node={ranks}"]
+    return [sys.executable, *(launcher if ranks else []), str(ROOT / script), *map(str, arguments)]
+
+
+def cli(script, *arguments, ranks=0, stdin="", env=None, **options):
+    options = {"capture_output": True, "encoding": "utf-8", "timeout": 600} | options
+    return subprocess.run(command(script, *arguments, ranks=ranks), input=stdin, env=os.environ | (env or {}), **options)
+
+
+def on_ranks(ranks, jobs, env=None):
+    """Run each [function of tests/ranks.py, *arguments] in real processes, with one launch for all."""
+    result = cli("tests/ranks.py", json.dumps(jobs, default=str), ranks=ranks, env={"PYTHONPATH": str(ROOT)} | (env or {}))
+    assert result.returncode == 0, result.stderr[-6000:]
+    return result
+
+
+def random_llama(seed=0, **changes):
+    """Weights large enough for attention to be sharp, so that a wrong position or permutation shows."""
+    shape = {"vocab_size": 257, "dim": 64, "n_layers": 2, "n_heads": 8, "n_kv_heads": 2, "max_seq_len": 128} | changes
+    model, generator = Llama(LlamaConfig(**shape)), torch.Generator().manual_seed(seed)
+
+    def draw(name):
+        size = model.get_parameter(name).shape
+        return torch.randn(size, generator=generator) * 0.15 + (len(size) == 1)
+
+    fill(model, draw)
+    return model
+
+
+def as_transformers(model):
+    from weight_formats import config_to_json
+
+    transformers = oracle("transformers")
+    theirs = transformers.LlamaForCausalLM(transformers.LlamaConfig(**config_to_json(model.config))).eval()
+    state = {f"model.{name}": value for name, value in model.state_dict().items()}
+    state["lm_head.weight"] = state.pop("model.lm_head.weight", state["model.embed_tokens.weight"])
+    theirs.load_state_dict(state)
+    return theirs
+
+
+def save_model(model, folder, tokenizer="bytes", **options):
+    from convert_weights import model_files, write_folder
+    from tokenizer import load_tokenizer
+
+    tensors = {name if "lm_head" in name else f"model.{name}": t for name, t in model.state_dict().items()}
+    write_folder(folder, model_files(model.config, load_tokenizer(tokenizer), torch.float32), tensors.items(), **options)
+    return folder

@@ -1,0 +1,51 @@
+"""Jobs that `helpers.on_ranks` runs in every process of a torchrun launch."""
+
+import json
+import sys
+
+import torch
+import torch.distributed as dist
+
+import train
+from data import IGNORE
+from helpers import run, set_up  # noqa: F401
+
+
+def uneven_targets(ready, counts):
+    """Make the batch one row for each count, with only that many targets in it."""
+    whole = ready.train_data
+
+    class Uneven:
+        def batch(self, rows):
+            inputs, targets = whole.batch(rows)
+            for i, row in enumerate(rows):
+                targets[i, 0 if row is None else counts[row] :] = IGNORE
+            return inputs, targets
+
+    ready.train_data, world = Uneven(), ready.world
+    parts = train.micro_batches(range(len(counts)), ready.config.train.micro_batch_size, world.rank, world.size)
+    return train.Batch(1, parts, 0, sum(counts))
+
+
+def gradients(out, data, settings, counts):
+    ready = set_up(data, settings, train.World.find("cpu"))
+    train.backward(ready, uneven_targets(ready, counts))
+    whole = {name: p.grad.full_tensor() for name, p in ready.model.named_parameters()}
+    if dist.get_rank() == 0:
+        torch.save(whole, out)
+
+
+def hessian(out, data, settings):
+    ready = set_up(data, settings, train.World.find("cpu"))
+    train.choose_step(ready)(train.get_batch(ready, 1))
+    whole = ready.optimizer.state[ready.model.lm_head.weight]["h"].full_tensor()
+    if dist.get_rank() == 0:
+        torch.save(whole, out)
+
+
+if __name__ == "__main__":
+    dist.init_process_group("gloo")
+    for name, *arguments in json.loads(sys.argv[1]):
+        globals()[name](*arguments)
+        dist.barrier()
+    dist.destroy_process_group()

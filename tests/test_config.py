@@ -1,0 +1,69 @@
+import pytest
+
+import config
+from config import Config, parse, resolve
+
+
+def resolved(*arguments, ranks=1):
+    resolve(result := parse(["--data.train", "x", *arguments]), ranks)
+    return result
+
+
+def test_the_command_line_overrides_the_file_and_the_resolved_file_reads_back(tmp_path):
+    (tmp_path / "a.toml").write_bytes('[train]\r\nsteps = 5\r\nsample_prompt = "é"\r\n[optim]\r\nlr = 1'.encode("utf-16"))
+    first = resolved("--config", str(tmp_path / "a.toml"), "--train.epochs=2", "--optim.betas", "0.8", "0.9",
+                     "--train.compile", "false", "--data.val", "a b", "2024", "--schedule.warmup", "7")  # fmt: skip
+    assert (first.train.steps, first.train.epochs, first.optim.lr, first.optim.betas) == (None, 2, 1, [0.8, 0.9])
+    assert (first.train.compile, first.data.val, first.train.out_dir) == (False, ["a b", "2024"], "runs/a-x")
+    (tmp_path / "b.toml").write_text(first.to_toml(), encoding="utf-8")
+    assert parse(["--config", str(tmp_path / "b.toml")]) == first and type(first.schedule.warmup) is int
+
+
+def test_help_lists_every_key_with_its_default(capsys):
+    with pytest.raises(SystemExit):
+        parse(["--help"])
+    text = capsys.readouterr().out
+    assert all(f"--{key} {config.show(value)} " in text for key, value in Config().flat().items())
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("--train.step 1", "did you mean train.steps"),
+        ("--train.lr 1", "did you mean optim.lr"),
+        ("--model.preset llama3-8B", "did you mean llama3-8b"),
+        ("--optim.name adamw8", "did you mean adamw"),
+        ("--optim.name os.system", "optim.name is one of"),
+        ("--train.steps many", "train.steps must be a whole number"),
+        ("--train.steps 0", "at least 1"),
+        ("--train.compile yes", "true or false"),
+        ("--train.compile", "needs one value"),
+        ("--optim.lr nan", "optim.lr must be"),
+        ("--optim.betas 0.9", "two numbers"),
+        ("--data.val_fraction 1", "below 1"),
+        ("--train.steps 1 --train.epochs 1", "not both"),
+        ("--train.shard_size 3", "must divide"),
+        ("--config nowhere.toml", "no such config"),
+        ("--optim.in_backward true --train.micro_batch_size 2", "in_backward cannot be combined with gradient accum"),
+        ("--optim.in_backward true --optim.clip 1", "in_backward cannot be combined with optim.clip"),
+        ("--optim.name bnb_adamw8bit", "bitsandbytes cannot be combined with sharding"),
+    ],
+)
+def test_a_mistake_names_the_key_and_the_way_out(arguments, message):
+    with pytest.raises((ValueError, OSError), match=message):
+        resolved(*arguments.split(), ranks=2)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [("[train\n", "not valid TOML.*line 1"), ("steps = 3", "did you mean train.steps"), ("version = 2", "upgrade"),
+     ('[train]\nsteps = "3"', "whole number"), ("[train]\nsteps = true", "whole number")],
+)  # fmt: skip
+def test_a_bad_file_is_named(tmp_path, content, message):
+    (tmp_path / "a.toml").write_text(content)
+    with pytest.raises(ValueError, match=f"a.toml.*{message}"):
+        parse(["--config", str(tmp_path / "a.toml")])
+
+
+def test_clipping_defaults_to_off_in_backward():
+    assert (resolved().optim.clip, resolved("--optim.in_backward", "true").optim.clip) == (1, 0)

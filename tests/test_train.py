@@ -1,0 +1,211 @@
+import json
+import math
+import random
+import signal
+import subprocess
+import time
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import train
+from helpers import (ROOT, as_transformers, assert_same_weights, cli, column, command, flags, on_ranks, oracle, rows_of, run,
+                     set_up, weights_of)  # fmt: skip
+from ranks import uneven_targets
+
+TIED = {"model.tie_embeddings": True, "train.activation_checkpointing": True, "optim.clip": 0.1}
+
+
+def joined_gradients(data, counts):
+    """The gradient of the mean over all targets, from one plain pass over the whole batch."""
+    ready = set_up(data)
+    uneven_targets(ready, counts)
+    inputs, targets = map(torch.from_numpy, ready.train_data.batch(range(len(counts))))
+    F.cross_entropy(ready.model(inputs).flatten(0, 1), targets.flatten()).backward()
+    return {name: p.grad for name, p in ready.model.named_parameters()}
+
+
+def test_training_matches_transformers_with_torchs_adamw(text_file):
+    ready = set_up(text_file, {"optim.clip": 0.5, "train.micro_batch_size": 3, "optim.eps": 1e-6})
+    theirs = as_transformers(ready.model)
+    groups = [{"params": [p for p in theirs.parameters() if p.ndim == n], "weight_decay": 0.1 * (n - 1)} for n in (1, 2)]
+    optimizer = torch.optim.AdamW(groups, lr=3e-3, betas=(0.9, 0.95), eps=1e-6)
+    for step in range(1, 6):
+        batch = train.get_batch(ready, step)
+        inputs, targets = map(torch.from_numpy, ready.train_data.batch(sum(batch.parts, [])))
+        (loss := F.cross_entropy(theirs(inputs).logits.flatten(0, 1), targets.flatten())).backward()
+        expected = {"loss": loss.item(), "grad_norm": torch.nn.utils.clip_grad_norm_(theirs.parameters(), 0.5).item()}
+        optimizer.step()
+        optimizer.zero_grad()
+        assert train.ordinary_step(ready, batch) == pytest.approx(expected, abs=1e-5)
+
+
+@pytest.mark.parametrize("counts", [[1, 9], [4, 0, 2]])
+def test_micro_batches_of_unequal_targets_give_the_joined_gradient(text_file, counts):
+    ready = set_up(text_file, {"train.micro_batch_size": 1})
+    train.backward(ready, uneven_targets(ready, counts))
+    ours = {name: p.grad for name, p in ready.model.named_parameters()}
+    torch.testing.assert_close(ours, joined_gradients(text_file, counts), atol=1e-6, rtol=1e-5)
+
+
+def test_a_run_learns_and_logs_its_last_step(tmp_path, text_file, capsys):
+    settings = {"train.steps": 63, "train.log_every": 20, "train.sample_tokens": 30, "optim.lr": 1e-2}
+    rows = run(tmp_path, text_file, settings)
+    assert column(rows, "step") == [20, 40, 60, 63] and rows[-1]["val_loss"] < 3.2 < math.log(257)
+    assert rows[-1].keys() >= {"loss", "lr", "grad_norm", "tokens_per_s", "mfu", "peak_memory_mb", "val_bpb"}
+    out, err = capsys.readouterr()
+    assert not out and "sample after step 63" in err and "python generate.py" in err and "0 frozen" in err
+
+
+def test_the_tiny_config_needs_no_files(tmp_path):
+    result = cli("train.py", "--config", ROOT / "configs/tiny.toml", "--train.steps", 2, "--train.eval_rows", 2, cwd=tmp_path)
+    assert result.returncode == 0 and (tmp_path / "runs/tiny/model/model.safetensors").exists(), result.stderr
+
+
+def test_stopping_twice_in_a_10_row_set_gives_the_unbroken_run(tmp_path):
+    rng = random.Random(0)
+    (data := tmp_path / "rows.jsonl").write_text("\n".join(json.dumps({"token_ids": rng.sample(range(256), 17)}) for _ in range(10)))
+    settings = {"train.batch_size": 4, "train.steps": 10, "data.val_fraction": 0}
+    unbroken = run(tmp_path / "a", data, settings)
+    for stop in (6, 7, None):
+        broken = run(tmp_path / "b", data, settings, stop)
+    assert column(broken) == column(unbroken) and len(unbroken) == 10
+    assert_same_weights(tmp_path / "a", tmp_path / "b")
+
+
+def test_too_little_text_is_explained_without_a_traceback(tmp_path):
+    (tmp_path / "a.txt").write_text("hello")
+    result = cli("train.py", *flags(tmp_path / "run", tmp_path / "a.txt"))
+    assert result.returncode == 2 and result.stderr.startswith("error: there is too little text")
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("where", ["loss", "gradient"])
+def test_a_non_finite_step_leaves_the_weights_alone(text_file, where):
+    ready = set_up(text_file)
+    before = {name: p.clone() for name, p in ready.model.named_parameters()}
+    if where == "loss":
+        ready.model.norm.register_forward_hook(lambda _module, _inputs, output: output * math.nan)
+    ready.model.norm.weight.register_hook(lambda gradient: gradient * math.inf)
+    with pytest.raises(FloatingPointError, match=f"{where} is not finite at step 1"):
+        train.ordinary_step(ready, train.get_batch(ready, 1))
+    torch.testing.assert_close(dict(ready.model.named_parameters()), before, atol=0, rtol=0)
+
+
+def test_a_step_brings_values_to_the_host_once(text_file, monkeypatch):
+    ready, reads = set_up(text_file, {"train.micro_batch_size": 2, "optim.clip": 0.01}), []
+    for name in ("item", "tolist", "__float__"):
+        original = getattr(torch.Tensor, name)
+        monkeypatch.setattr(torch.Tensor, name, lambda t, original=original: reads.append(1) or original(t))
+    train.ordinary_step(ready, train.get_batch(ready, 1))
+    assert len(reads) == 1
+
+
+def test_a_compiled_recomputed_run_matches_eager_and_resumes_in_eager(tmp_path, text_file):
+    eager = run(tmp_path / "a", text_file)
+    run(tmp_path / "b", text_file, {"train.compile": True, "train.activation_checkpointing": True}, stop_after=3)
+    assert weights_of(tmp_path / "b").keys() == weights_of(tmp_path / "a").keys()
+    assert column(run(tmp_path / "b", text_file)) == pytest.approx(column(eager), abs=1e-4)
+
+
+def test_without_a_compiler_the_run_is_eager_and_says_so(tmp_path, text_file, monkeypatch, capsys):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    assert len(run(tmp_path / "a", text_file, {"train.compile": True})) == 6
+    assert "eager mode, because torch.compile needs a C++ compiler" in capsys.readouterr().err
+    monkeypatch.setenv("TORCH_COMPILE_BACKEND", "eager")
+    assert set_up(text_file, {"train.compile": True}).compiler.keywords == {"backend": "eager"}
+
+
+def test_mixed_precision_stays_close_to_fp32(tmp_path, text_file):
+    exact, mixed = (column(run(tmp_path / dtype, text_file, {"train.dtype": dtype})) for dtype in ("fp32", "mixed"))
+    assert mixed != exact and mixed == pytest.approx(exact, rel=0.01)
+
+
+def test_tensorboard_and_wandb_get_the_losses(tmp_path, text_file):
+    events = oracle("tensorboard.backend.event_processing.event_accumulator")
+    oracle("wandb")
+    arguments = flags(tmp_path, text_file, {"train.tensorboard": True, "train.wandb_project": "test"})
+    result = cli("train.py", *arguments, env={"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"})
+    assert result.returncode == 0, result.stderr
+    logged = [event.value for event in events.EventAccumulator(str(tmp_path / "tensorboard")).Reload().Scalars("loss")]
+    assert logged == pytest.approx(column(rows_of(tmp_path)))
+    (record,) = tmp_path.glob("wandb/offline-run-*/*.wandb")
+    assert str(rows_of(tmp_path)[-1]["val_loss"]).encode() in record.read_bytes()
+
+
+def start_and_wait(arguments, out_dir, step, ranks=0):
+    process = subprocess.Popen(command("train.py", *arguments, ranks=ranks), stderr=subprocess.PIPE, text=True)
+    while max(column(rows_of(out_dir), "step"), default=0) < step:
+        assert process.poll() is None, process.stderr.read()
+        time.sleep(0.01)
+    return process
+
+
+def test_killed_and_interrupted_runs_end_with_the_weights_of_an_unbroken_one(tmp_path, text_file):
+    settings, rng = {"train.steps": 60, "train.checkpoint_every": 1}, random.Random(0)
+    arguments = flags(tmp_path / "b", text_file, settings)
+    for step, number in ((3, signal.SIGKILL), (12, signal.SIGINT), (22, signal.SIGKILL), (32, signal.SIGTERM)):
+        process = start_and_wait(arguments, tmp_path / "b", step)
+        time.sleep(rng.random() * 0.1)  # most of the time goes to saving, so most kills land in a save
+        process.send_signal(number)
+        message = process.communicate()[1]
+        assert number == signal.SIGKILL or (process.returncode == 128 + number and "Stopped and saved" in message)
+    assert column(run(tmp_path / "b", text_file, settings)) == column(run(tmp_path / "a", text_file, {"train.steps": 60}))
+    assert_same_weights(tmp_path / "a", tmp_path / "b")
+
+
+def test_under_torchrun_one_rank_speaks_and_a_signal_saves_on_all(tmp_path, text_file):
+    process = start_and_wait(flags(tmp_path, text_file, {"train.steps": 10_000}), tmp_path, 2, ranks=2)
+    process.terminate()
+    message = process.communicate()[1]
+    assert message.count("trainable") == 1 and message.count("Stopped and saved") == 1, message
+    assert (tmp_path / f"checkpoints/step_{rows_of(tmp_path)[-1]['step']}/__1_0.distcp").exists()
+
+
+def test_1_2_and_8_ranks_train_the_same_model_and_resume_each_other(tmp_path, text_file):
+    odd = TIED | {"train.batch_size": 7, "train.micro_batch_size": 2, "train.sample_tokens": 3, "train.eval_rows": 5}
+    one_row = {"train.eval_rows": 1, "train.steps": 2}
+    expected = {name: run(tmp_path / f"{name}1", text_file, s) for name, s in {"odd": odd, "row": one_row}.items()}
+    run(tmp_path / "moved", text_file, odd, stop_after=1)
+    on_ranks(2, [
+        ["run", tmp_path / "odd2", text_file, odd],
+        ["run", tmp_path / "row2", text_file, one_row],
+        ["run", tmp_path / "moved", text_file, odd, 3],
+        ["gradients", tmp_path / "gradients.pt", text_file, {}, [3, 11]],
+    ])  # fmt: skip
+    on_ranks(8, [
+        ["run", tmp_path / "odd8", text_file, odd],
+        ["run", tmp_path / "moved", text_file, odd | {"train.shard_size": 4}, 5],
+    ])  # fmt: skip
+    run(tmp_path / "moved", text_file, odd)
+    for name, like in {"odd2": "odd", "odd8": "odd", "moved": "odd", "row2": "row"}.items():
+        for key in ("loss", "grad_norm", "val_loss", "val_bpb"):
+            assert column(rows_of(tmp_path / name), key) == pytest.approx(column(expected[like], key), abs=1e-4)
+        assert_same_weights(tmp_path / name, tmp_path / f"{like}1", atol=1e-4)
+    assert "lm_head.weight" not in weights_of(tmp_path / "odd8")
+    torch.testing.assert_close(torch.load(tmp_path / "gradients.pt"), joined_gradients(text_file, [3, 11]), atol=1e-6, rtol=1e-5)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_the_tuned_cuda_path_follows_the_cpu(tmp_path, text_file, ranks):
+    if torch.cuda.device_count() < ranks:
+        pytest.skip("needs more GPUs")
+    settings = {"train.device": "cuda", "train.dtype": "auto", "train.sample_tokens": 5}
+    result = cli("train.py", *flags(tmp_path / "cuda", text_file, settings), ranks=ranks)
+    assert result.returncode == 0 and "compiled" in result.stderr, result.stderr
+    assert column(rows_of(tmp_path / "cuda")) == pytest.approx(column(run(tmp_path / "cpu", text_file)), rel=0.02)
+
+
+@pytest.mark.gpu
+def test_backward_on_cuda_never_waits_for_the_device(text_file):
+    settings = {"train.device": "cuda", "train.dtype": "auto", "train.compile": False, "train.micro_batch_size": 2}
+    ready = set_up(text_file, settings, train.World.find("cuda"))
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        loss = train.backward(ready, train.get_batch(ready, 1))
+        ready.optimizer.step()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert loss.item() == pytest.approx(math.log(257), rel=0.1)

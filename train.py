@@ -1,0 +1,340 @@
+"""Train a language model, on a laptop or on FSDP ranks. The same command resumes it.
+
+    python train.py --config configs/tiny.toml [--section.key VALUE ...]
+    torchrun --nproc_per_node 8 train.py --config configs/llama3-8b.toml
+
+From top to bottom: the step, the loop around it, and the set-up that leads there.
+"""
+
+import math
+import os
+import shlex
+import sys
+import time
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict, dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.utils.checkpoint import CheckpointPolicy, create_selective_checkpoint_contexts
+from torch.utils.checkpoint import checkpoint as recompute
+
+import checkpoint
+import hardware
+import memory
+from config import Config, parse, resolve
+from convert_weights import Weights, fill
+from data import Corpus, batch_indices, micro_batches
+from evaluate import evaluate
+from generate import generate, printable
+from hardware import Compiler, World
+from inputs import Inputs, open_inputs
+from loss import summed_cross_entropy
+from metrics import Metrics
+from model import Block, Llama, LlamaConfig
+from optim import Sophia, build_optimizer, local, lr_factor, parameter_groups, step_in_backward
+from run_folder import RunFolder, claim
+from tokenizer import Tokenizer
+
+COMPILE_PAYS_FROM = 3e13  # FLOPs in a run: several minutes on a laptop, against half a minute of compiling
+
+
+class Batch(NamedTuple):
+    step: int
+    parts: list[list[int | None]]  # this rank's micro-batches, as rows of the data
+    tokens: int  # over all ranks
+    targets: int
+
+
+@dataclass
+class Run:
+    """Everything that set-up makes for the loop."""
+
+    config: Config
+    world: World
+    model: Llama
+    optimizer: Optimizer
+    tokenizer: Tokenizer
+    train_data: Corpus
+    val_data: Corpus
+    steps: int
+    compiler: Compiler | None
+
+
+Step = Callable[[Batch], dict[str, float]]
+
+
+# The step.
+
+
+def backward(run: Run, batch: Batch, sample_labels: bool = False) -> Tensor:
+    """Add up the gradient of the batch's mean loss, and return this rank's share of that loss."""
+    total = torch.zeros((), device=run.world.device)
+    for rows in batch.parts:
+        inputs, targets = map(run.world.to_device, run.train_data.batch(rows))
+        draws = run.world.to_device(label_draws(run, batch.step, rows, inputs.shape[1])) if sample_labels else None
+        loss = run.model(inputs, head=partial(summed_cross_entropy, targets=targets, draws=draws, compiler=run.compiler))
+        # Divide by the whole step's target count, so that splitting a batch never changes its gradient.
+        share = loss / batch.targets
+        (share * run.world.size).backward()  # FSDP averages over the ranks, and we want their sum
+        total += share.detach()
+    return total
+
+
+def ordinary_step(run: Run, batch: Batch) -> dict[str, float]:
+    loss = backward(run, batch)
+    parameters = [p for p in run.model.parameters() if p.grad is not None]
+    result = measure(run, batch, loss, torch.nn.utils.get_total_norm([local(p.grad) for p in parameters]))
+    if run.config.optim.clip and result["grad_norm"] > run.config.optim.clip:
+        torch.nn.utils.clip_grads_with_norm_(parameters, run.config.optim.clip, loss.new_full((), result["grad_norm"]))
+    run.optimizer.step()
+    run.optimizer.zero_grad()
+    return result
+
+
+def in_backward_step(run: Run, gradient_norms: list[Tensor], batch: Batch) -> dict[str, float]:
+    gradient_norms.clear()
+    loss = backward(run, batch)  # hooks apply each gradient, and leave only its norm
+    return measure(run, batch, loss, torch.stack(gradient_norms).norm())
+
+
+def measure(run: Run, batch: Batch, loss: Tensor, local_norm: Tensor) -> dict[str, float]:
+    """The one moment in a step when the host waits for the device, and the ranks for each other."""
+    replicas = run.world.size // (run.config.train.shard_size or run.world.size)
+    total_loss, squared_norm = run.world.add_up(loss, local_norm.float().square() / replicas)
+    if not math.isfinite(total_loss + squared_norm):
+        raise FloatingPointError(
+            f"the {'gradient' if math.isfinite(total_loss) else 'loss'} is not finite at step {batch.step}, so the run "
+            "stops without saving. Lower optim.lr or lengthen schedule.warmup, and resume from the last checkpoint"
+        )
+    return {"loss": total_loss, "grad_norm": math.sqrt(squared_norm)}
+
+
+def sophia_step(run: Run, optimizer: Sophia, step: Step, batch: Batch) -> dict[str, float]:
+    if (batch.step - 1) % run.config.optim.hessian_every == 0:
+        with optimizer.estimating_hessian(batch.targets):
+            backward(run, batch, sample_labels=True)
+            optimizer.step()
+            optimizer.zero_grad()
+    result = step(batch)
+    if is_due(run, batch.step, run.config.train.log_every):
+        clipped, count = run.world.add_up(*optimizer.count_clipped())
+        result["clipped_share"] = clipped / count
+    return result
+
+
+def label_draws(run: Run, step: int, rows: list[int | None], length: int) -> Tensor:
+    """Random numbers that belong to (seed, step, row), and not to whichever rank computes the row."""
+    generators = (torch.Generator().manual_seed(seed_for(run.config.train.seed, step, row)) for row in rows)
+    return torch.stack([torch.rand(length, generator=generator) for generator in generators])
+
+
+def seed_for(*parts: object) -> int:
+    return zlib.crc32(repr(parts).encode())
+
+
+# The loop.
+
+
+def loop(run: Run, folder: RunFolder, metrics: Metrics) -> None:
+    settings, world, take_step = run.config.train, run.world, choose_step(run)
+    flops_per_token = run.model.flops_per_token(run.config.data.seq_len)
+    peak_flops = world.size * hardware.peak_flops(world.device, run.model.compute_dtype)
+    for step in range(folder.step + 1, run.steps + 1):
+        started, lr, batch = time.perf_counter(), set_lr(run, step), get_batch(run, step)
+        row = take_step(batch) | {"lr": lr}
+        metrics.count_step(row["loss"], batch.tokens, time.perf_counter() - started)
+
+        is_saved = is_due(run, step, settings.checkpoint_every)
+        if len(run.val_data) and (is_saved or is_due(run, step, settings.eval_every)):
+            row |= validate(run)
+        if "val_loss" in row or is_due(run, step, settings.log_every) or world.stop_signal:
+            row |= metrics.speed(flops_per_token, peak_flops)
+            metrics.log(step, row | {"peak_memory_mb": hardware.peak_memory_mb(world.device)})
+        if is_saved or world.stop_signal:
+            folder.save(step, run.model, run.optimizer, val_loss=row.get("val_loss"))
+        if world.stop_signal and step < run.steps:
+            metrics.say(f"Stopped and saved after step {step}. The same command resumes.")
+            sys.exit(128 + world.stop_signal)
+        if settings.sample_tokens and is_due(run, step, settings.sample_every):
+            metrics.say(f"--- sample after step {step} ---\n{sample(run)}\n---")
+
+
+def is_due(run: Run, step: int, every: int) -> bool:
+    return step == run.steps or (every > 0 and step % every == 0)
+
+
+def get_batch(run: Run, step: int) -> Batch:
+    """A pure function of (seed, step). Ranks and micro-batches only decide who computes which rows."""
+    settings, data, world = run.config.train, run.train_data, run.world
+    torch.manual_seed(seed_for(settings.seed, step, world.rank))  # for dropout
+    rows = batch_indices(len(data), step - 1, settings.batch_size, settings.seed, run.config.data.shuffle)
+    return Batch(step, micro_batches(rows, settings.micro_batch_size, world.rank, world.size), *data.count(rows))
+
+
+def set_lr(run: Run, step: int) -> float:
+    s, peak = run.config.schedule, run.config.optim.lr
+    lr = peak * lr_factor(s.name, step - 1, run.steps, s.warmup, peak and s.final_lr / peak, s.decay, s.tail, s.power)
+    for group in run.optimizer.param_groups:
+        group["lr"] = lr
+    return lr
+
+
+@contextmanager
+def inference(run: Run) -> Iterator[None]:
+    """Validation and samples run eagerly: they are too short to repay compiling for their shapes."""
+    with ExitStack() as stack:
+        if run.compiler:
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        run.model.eval()
+        yield
+        run.model.train()
+    if hasattr(run.model, "reshard"):  # FSDP keeps the embedding whole for a backward pass that will not come
+        run.model.reshard()
+
+
+def validate(run: Run) -> dict[str, float]:
+    settings = run.config.train
+    rows_at_once = settings.micro_batch_size or math.ceil(settings.batch_size / run.world.size)
+    with inference(run):
+        scores = evaluate(run.model, run.tokenizer, run.val_data, rows_at_once, settings.eval_rows, run.world)
+    return {"val_loss": scores["loss"], "val_bpb": scores["bpb"]}
+
+
+def sample(run: Run) -> str:
+    """Nothing stops a sample early, so sharded ranks make the same number of forward passes."""
+    settings = run.config.train
+    with inference(run):
+        text = generate(run.model, run.tokenizer, settings.sample_prompt, settings.sample_tokens, seed=0, stop=None)
+    return printable(settings.sample_prompt + text).strip("\n")
+
+
+# Set-up.
+
+
+def choose_step(run: Run) -> Step:
+    step: Step = partial(ordinary_step, run)
+    if run.config.optim.in_backward:
+        step = partial(in_backward_step, run, step_in_backward(run.optimizer))
+    return partial(sophia_step, run, run.optimizer, step) if isinstance(run.optimizer, Sophia) else step
+
+
+def meta_model(config: Config, shape: LlamaConfig, device: torch.device) -> Llama:
+    """The model with its shapes and dtypes, and no memory yet."""
+    stored, computed = hardware.training_dtypes(config.train.dtype, device)
+    with torch.device("meta"):
+        return Llama(shape, computed).to(stored)
+
+
+def keep_only_products(_context: Any, operator: Any, *_args: Any, **_kwargs: Any) -> CheckpointPolicy:
+    """Compiled, norms and SwiGLU are as cheap to compute again as to read back, and they are a third of a block."""
+    is_costly = "mm" in str(operator) or "attention" in str(operator)
+    return CheckpointPolicy.MUST_SAVE if is_costly else CheckpointPolicy.PREFER_RECOMPUTE
+
+
+def materialize(model: Llama, config: Config, world: World, compiler: Compiler | None) -> None:
+    """Recompute, compile, shard, and only then allocate, so that no rank ever holds the whole model."""
+    blocks = [module for module in model.modules() if isinstance(module, Block)]
+    for block in blocks:  # wrapping `forward`, and not the module, keeps the parameters' names clean
+        if config.train.activation_checkpointing:
+            block.forward = partial(recompute, block.forward, use_reentrant=False)  # type: ignore[method-assign]
+        elif compiler:
+            keep = partial(create_selective_checkpoint_contexts, keep_only_products)
+            block.forward = partial(recompute, block.forward, use_reentrant=False, context_fn=keep)  # type: ignore[method-assign]
+        if compiler:
+            block.forward = compiler(block.forward)  # type: ignore[method-assign]
+    if world.size > 1:
+        from torch.distributed.device_mesh import init_device_mesh
+        from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+        shards = config.train.shard_size or world.size
+        mesh = init_device_mesh(world.device.type, (world.size // shards, shards), mesh_dim_names=("copy", "shard"))
+        gathered = torch.bfloat16 if model.compute_dtype == torch.bfloat16 else None
+        policy = MixedPrecisionPolicy(gathered, reduce_dtype=torch.float32, cast_forward_inputs=False)
+        for module in [*blocks, model]:
+            fully_shard(module, mesh=mesh["shard"] if shards == world.size else mesh, mp_policy=policy)
+    model.to_empty(device=world.device)
+
+
+def make_optimizer(config: Config, groups: list[dict[str, Any]], compiler: Compiler | None = None) -> Optimizer:
+    o = config.optim
+    options = {"lr": o.lr, "betas": tuple(o.betas or ()), "eps": o.eps, "momentum": o.momentum, "rho": o.rho}
+    return build_optimizer(o.name, groups, config.train.seed, compiler, **options)
+
+
+def set_up(config: Config, world: World, inputs: Inputs) -> Run:
+    """All but the values of the weights, which come from `initialize` or from a checkpoint."""
+    model, settings = meta_model(config, inputs.shape, world.device), config.train
+    flops = inputs.steps * settings.batch_size * config.data.seq_len * model.flops_per_token(config.data.seq_len)
+    compiling_pays = world.device.type == "cuda" or flops > COMPILE_PAYS_FROM
+    is_compiled = compiling_pays if settings.compile is None else settings.compile
+    compiler = hardware.find_compiler(world.device) if is_compiled else None
+    materialize(model, config, world, compiler)
+    optimizer = make_optimizer(config, parameter_groups(model, config.optim.weight_decay), compiler)
+    return Run(config, world, model, optimizer, inputs.tokenizer, inputs.train, inputs.val, inputs.steps, compiler)
+
+
+def initialize(run: Run, initial: Weights | None) -> None:
+    fresh = partial(run.model.initial_weight, seed=run.config.train.seed, device=run.world.device)
+    fill(run.model, initial.read if initial else fresh)
+
+
+def summary(run: Run) -> str:
+    config, shape, world = run.config, run.model.config, run.world
+    trainable, frozen = (sum(p.numel() for p in run.model.parameters() if p.requires_grad == b) for b in (True, False))
+    stored, computed = (str(t)[6:] for t in (next(run.model.parameters()).dtype, run.model.compute_dtype))
+    return (
+        f"model   {config.model.init or config.model.preset}: {shape.describe()}; "
+        f"{trainable:,} trainable and {frozen:,} frozen parameters\n"
+        f"data    {run.train_data.token_count:,} training and {run.val_data.token_count:,} validation tokens\n"
+        f"plan    {run.steps:,} steps of {config.train.batch_size} × {config.data.seq_len} tokens "
+        f"({run.steps * config.train.batch_size / len(run.train_data):.2f} epochs) with {config.optim.name}\n"
+        f"device  {world.size} × {hardware.describe(world.device)}; {stored} weights, {computed} compute, "
+        f"{'compiled (the first step is slow)' if run.compiler else 'eager'}"
+    )
+
+
+def train(config: Config) -> None:
+    settings, world = config.train, World.find(config.train.device)
+    resolve(config, world.size)
+    with ExitStack() as stack:
+        if world.rank == 0:
+            stack.enter_context(claim(config))
+        inputs = open_inputs(config)  # before the ranks connect, since tokenizing may outlast their patience
+        stack.enter_context(world.joined())
+        run = set_up(config, world, inputs)
+        folder = RunFolder(config, inputs, next(run.model.parameters()).dtype)
+        if folder.step < run.steps:
+            print(summary(run), file=sys.stderr)
+            if folder.newest:
+                print(f"Resuming {folder.path} after step {folder.step}.", file=sys.stderr)
+                checkpoint.load(folder.newest, run.model, run.optimizer)
+            else:
+                initialize(run, inputs.initial)
+            checkpoint.on_first_rank(folder.begin)
+            extras = settings.tensorboard, settings.wandb_project, config.flat()
+            with Metrics(None if world.rank else folder.path, folder.step, run.steps, *extras) as metrics:
+                loop(run, folder, metrics)
+        else:
+            print(f"This run has finished its {folder.step} steps. Raise train.steps to train on.", file=sys.stderr)
+        if world.rank == 0:
+            folder.finish()
+
+
+def dry_run(config: Config) -> None:
+    raise NotImplementedError
+
+
+def main() -> None:
+    with hardware.clear_errors():
+        train(parse(sys.argv[1:]))
+
+
+if __name__ == "__main__":
+    main()
