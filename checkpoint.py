@@ -169,8 +169,8 @@ def _read_manifest(folder: Path) -> dict[str, Any]:
     return manifest
 
 
-def verify(folder: Path) -> dict[str, Any]:
-    """A checkpoint's info, after checking every byte of it. The ranks share the work."""
+def verify(folder: Path, on_all_ranks: bool = False) -> dict[str, Any]:
+    """A checkpoint's info, after checking every byte of it. Ranks that all ask for it share the work."""
 
     def check(rank: int, ranks: int) -> dict[str, Any]:
         manifest = _read_manifest(folder)
@@ -179,15 +179,15 @@ def verify(folder: Path) -> dict[str, Any]:
                 raise Damaged(f"{folder} is damaged: {name} is missing or has changed")
         return manifest
 
-    return together(check)[0]
+    return together(check)[0] if on_all_ranks else check(0, 1)
 
 
-def find_newest(run: Path) -> tuple[Path, dict[str, Any]] | None:
+def find_newest(run: Path, on_all_ranks: bool = False) -> tuple[Path, dict[str, Any]] | None:
     """The newest whole checkpoint and its info. Damaged ones are reported and passed over."""
     folders = find_all(run)
     for folder in reversed(folders):
         try:
-            return folder, verify(folder)
+            return folder, verify(folder, on_all_ranks)
         except Damaged as error:
             if folder == folders[0]:
                 raise Damaged(f"{error}, and there is no earlier checkpoint to fall back on") from None

@@ -90,11 +90,13 @@ class Weights:
         return zlib.crc32(b"".join(self.read(name)[:8].float().contiguous().numpy().tobytes() for name in names))
 
 
-def _download(name: str) -> Path:
+def _download(name: str, only_config: bool = False) -> Path:
     if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) or Path(name).parent.exists():
         raise FileNotFoundError(f"{name}: no such folder; give a model's folder, a run's folder or a hub name")
     download = partial(require("huggingface_hub", "huggingface_hub").snapshot_download, name, ignore_patterns=["*/*"])
     try:
+        if only_config:
+            return Path(download(allow_patterns=["config.json"]))
         folder = Path(download(allow_patterns=["*.json", "*.jinja", "tokenizer.model", "*model*.safetensors"]))
         return folder if any(folder.glob("*.safetensors")) else Path(download(allow_patterns=["pytorch_model*.bin"]))
     except Exception as error:  # the hub's client has errors of many kinds
@@ -119,6 +121,13 @@ def open_weights(source: str | Path) -> Weights:
     if (folder / "params.json").exists():
         return Weights(folder, *meta_model(folder))
     raise ValueError(f"{source}: expected a folder with a config.json, a params.json or a run's checkpoints")
+
+
+def open_config(source: str) -> LlamaConfig:
+    """The shape alone, which spares downloading a hub model's weights."""
+    if Path(source).expanduser().exists():
+        return open_weights(source).config
+    return config_from_json(read_json(path := _download(source, only_config=True) / "config.json"), path)
 
 
 def _checkpoint_tensors(folder: Path) -> dict[str, Stored]:

@@ -2,6 +2,7 @@
 
 import ctypes
 import importlib.util
+import logging
 import os
 import platform
 import shutil
@@ -127,6 +128,7 @@ class World:
 
     def tune(self) -> None:
         """The process-wide settings that a training run wants."""
+        logging.getLogger("torch._higher_order_ops.wrap").setLevel(logging.ERROR)  # advice meant for a model's author
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
             torch.backends.cuda.matmul.fp32_precision = "tf32"

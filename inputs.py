@@ -6,9 +6,9 @@ from functools import partial
 from typing import Any
 
 from config import Config, model_config
-from convert_weights import Weights, open_weights
+from convert_weights import Weights, open_config, open_weights
 from data import Corpus, load_corpus
-from model import LlamaConfig
+from model import PRESETS, LlamaConfig
 from tokenizer import Tokenizer, load_tokenizer
 
 
@@ -41,6 +41,14 @@ def open_inputs(config: Config) -> Inputs:
     train, val = load_text(config, tokenizer)
     steps = settings.steps or math.ceil((settings.epochs or 1) * len(train) / settings.batch_size)
     return Inputs(initial, tokenizer, shape, train, val, steps)
+
+
+def planned_shape(config: Config) -> LlamaConfig:
+    """The model's shape, from as few files as will tell it."""
+    if not config.model.preset:
+        return model_config(config, 0, open_config(config.model.init))
+    is_known = config.model.vocab_size or PRESETS[config.model.preset].vocab_size
+    return model_config(config, 0 if is_known else load_tokenizer(config.data.tokenizer or "bytes").vocab_size, None)
 
 
 def load_text(config: Config, tokenizer: Tokenizer) -> tuple[Corpus, Corpus]:

@@ -12,7 +12,7 @@ import math
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -211,6 +211,12 @@ class Block(nn.Module):
         x = x + self.self_attn(self.input_layernorm(x), places, cache)
         return x + self.mlp(self.post_attention_layernorm(x))
 
+    def kept_per_token(self, is_compiled: bool) -> int:
+        """Values kept for backward: the input, attention's result and the projections', and in eager mode more."""
+        q, k, up = self.self_attn.q_proj, self.self_attn.k_proj, self.mlp.up_proj
+        kept = 2 * (q.in_features + q.out_features + k.out_features + up.out_features)
+        return kept if is_compiled else kept + 4 * q.in_features + 2 * up.out_features
+
 
 class Llama(nn.Module):
     def __init__(self, config: LlamaConfig, compute_dtype: torch.dtype = torch.float32) -> None:
@@ -238,7 +244,11 @@ class Llama(nn.Module):
         x = self.embed_tokens(tokens).to(self.compute_dtype)  # (batch, time, dim)
         for i, block in enumerate(self.layers):
             x = block(x, places, cache.layers[i] if cache else None)
-        return head(self.norm(x), (self.lm_head or self.embed_tokens).weight)
+        return head(self.norm(x), self.head_weight)
+
+    @property
+    def head_weight(self) -> Tensor:
+        return (self.lm_head or self.embed_tokens).weight
 
     def new_cache(self, padding: Tensor, capacity: int) -> KVCache:
         return KVCache(self.config, padding, capacity, self.compute_dtype)
@@ -253,6 +263,10 @@ class Llama(nn.Module):
             std /= math.sqrt(2 * self.config.n_layers)
         generator = torch.Generator(device).manual_seed(zlib.crc32(f"{seed} {name}".encode()))
         return torch.empty(shape, device=device).normal_(0, std, generator=generator)
+
+    def block_tokens(self, seq_len: int) -> dict[Any, int]:
+        """Each block, and the number of tokens that it sees for one sequence."""
+        return dict.fromkeys(self.layers, seq_len)
 
     def flops_per_token(self, seq_len: int) -> int:
         """Forward and backward, counted as in PaLM's MFU (arXiv 2204.02311): 6 for each weight, plus attention."""

@@ -54,7 +54,7 @@ class RunFolder:
         self.files = model_files(inputs.shape, inputs.tokenizer, dtype)  # these make each checkpoint a model too
         self.identity = {key: config.flat()[key] for key in FIXED_KEYS} | inputs.identity()
         self.identity["the dtype that the weights are stored in"] = str(dtype)
-        self.newest, self.info = checkpoint.find_newest(self.path) or (None, {"step": 0})
+        self.newest, self.info = checkpoint.find_newest(self.path, on_all_ranks=True) or (None, {"step": 0})
         self.step: int = self.info["step"]
         if self.newest is None and self.result.exists():
             raise FileExistsError(f"{self.path} holds a finished run; choose another train.out_dir")

@@ -34,7 +34,7 @@ from data import Corpus, batch_indices, micro_batches
 from evaluate import evaluate
 from generate import generate, printable
 from hardware import Compiler, World
-from inputs import Inputs, open_inputs
+from inputs import Inputs, open_inputs, planned_shape
 from loss import summed_cross_entropy
 from metrics import Metrics
 from model import Block, Llama, LlamaConfig
@@ -328,12 +328,19 @@ def train(config: Config) -> None:
 
 
 def dry_run(config: Config) -> None:
-    raise NotImplementedError
+    """Needs no data, no GPU and, given model.preset, no weights."""
+    ranks, name = config.train.dry_run_ranks or int(os.environ.get("WORLD_SIZE", 1)), config.train.device
+    resolve(config, ranks)
+    device = hardware.choose_device() if name == "auto" else torch.device(name)
+    model = meta_model(config, planned_shape(config), device)
+    print(memory.report(config, model, device, ranks, partial(make_optimizer, config)))
 
 
 def main() -> None:
     with hardware.clear_errors():
-        train(parse(sys.argv[1:]))
+        config = parse(sys.argv[1:])
+        with memory.advice_when_out(config):
+            dry_run(config) if config.train.dry_run else train(config)
 
 
 if __name__ == "__main__":

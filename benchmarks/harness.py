@@ -22,7 +22,8 @@ import torch  # noqa: E402
 import hardware  # noqa: E402
 
 DEVICE = hardware.choose_device()
-Work = Callable[[], float]  # does some work, and returns how much: tokens, examples or weights
+# Does some work, and returns how much (tokens, examples or weights), or how much and in how many seconds.
+Work = Callable[[], Any]
 
 
 @dataclass
@@ -44,12 +45,14 @@ def _serve(prepare: Callable[[], Work], pipe: Connection) -> None:
     logging.disable(logging.WARNING)
     work = prepare()
     while (seconds := pipe.recv()) is not None:
-        started, done = time.perf_counter(), 0.0
-        while not done or time.perf_counter() - started < seconds:
-            done += work()
+        done = spent = 0.0
+        while not done or spent < seconds:
+            started, amount = time.perf_counter(), work()
             if DEVICE.type == "cuda":
                 torch.cuda.synchronize()
-        pipe.send((done / (time.perf_counter() - started), hardware.peak_memory_mb(DEVICE)))
+            amount, took = amount if isinstance(amount, tuple) else (amount, time.perf_counter() - started)
+            done, spent = done + amount, spent + took
+        pipe.send((done / spent, hardware.peak_memory_mb(DEVICE)))
 
 
 def race(contenders: dict[str, Callable[[], Work]], rounds: int = 5, seconds: float = 2.0) -> dict[str, Result]:

@@ -1,5 +1,6 @@
 """Jobs that `helpers.on_ranks` runs in every process of a torchrun launch."""
 
+import datetime
 import json
 import sys
 
@@ -44,7 +45,7 @@ def hessian(out, data, settings):
 
 
 if __name__ == "__main__":
-    dist.init_process_group("gloo")
+    dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=90))
     for name, *arguments in json.loads(sys.argv[1]):
         globals()[name](*arguments)
         dist.barrier()

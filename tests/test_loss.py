@@ -45,10 +45,10 @@ def test_bf16_compute_gives_fp32_weights_an_fp32_gradient(case):
 
 
 def test_the_logits_never_exist_at_once():
-    hidden, weight = torch.randn(4096, 8, requires_grad=True), torch.randn(20_000, 8, requires_grad=True)
+    hidden, weight = torch.randn(4096, 8, requires_grad=True), torch.randn(40_000, 8, requires_grad=True)
     with torch.profiler.profile(profile_memory=True) as profile:
         summed_cross_entropy(hidden, weight, torch.zeros(4096, dtype=torch.long)).backward()
-    assert 0 < max(event.self_cpu_memory_usage for event in profile.events()) < 4096 * 20_000 * 4 / 8
+    assert 0 < max(event.self_cpu_memory_usage for event in profile.events()) < 4096 * 40_000 * 4 / 8
 
 
 def test_sampled_labels_follow_the_softmax():

@@ -1,0 +1,160 @@
+"""Decoding beside transformers and llama.cpp: python benchmarks/decode_speed.py [--llama_cpp DIR] [--model 8b]
+
+DIR holds llama.cpp's programs. Every contender reads a prompt of 16 tokens and writes 128.
+"""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from harness import DEVICE, ROOT, Work, race, table
+
+SMOLLM, PROMPT, TOKENS = "HuggingFaceTB/SmolLM2-135M", list(range(1000, 1016)), 128
+GGUF_NAMES = {
+    "layers": "blk", "embed_tokens": "token_embd", "input_layernorm": "attn_norm", "post_attention_layernorm": "ffn_norm",
+    "self_attn.q_proj": "attn_q", "self_attn.k_proj": "attn_k", "self_attn.v_proj": "attn_v",
+    "self_attn.o_proj": "attn_output", "mlp.gate_proj": "ffn_gate", "mlp.up_proj": "ffn_up", "mlp.down_proj": "ffn_down",
+}  # fmt: skip
+
+
+def our_model(name: str, dtype: str) -> Any:
+    from convert_weights import load_model
+    from model import PRESETS, Llama
+
+    if name != "8b":
+        return load_model(name, dtype)[0]
+    with torch.device("meta"):  # speed does not depend on the values
+        model = Llama(PRESETS["llama3-8b"], torch.bfloat16).bfloat16().requires_grad_(False)
+    for p in model.to_empty(device=DEVICE).parameters():
+        p.normal_(0, 0.01)
+    return model
+
+
+def ours(name: str, dtype: str, compiled: bool, prompt: list[int] = PROMPT, count: int = TOKENS) -> Work:
+    from generate import stream_tokens
+    from hardware import find_compiler
+
+    model, compiler = our_model(name, dtype), find_compiler(DEVICE) if compiled else None
+    return lambda: len(list(stream_tokens(model, [prompt], count, partial(torch.argmax, dim=-1), compiler)))
+
+
+def theirs(name: str, dtype: torch.dtype, prompt: list[int] = PROMPT, count: int = TOKENS) -> Work:
+    import transformers
+
+    from model import PRESETS
+    from weight_formats import config_to_json
+
+    if name == "8b":
+        with DEVICE:
+            shape = transformers.LlamaConfig(**config_to_json(PRESETS["llama3-8b"]))
+            model = transformers.AutoModelForCausalLM.from_config(shape, dtype=dtype)
+    else:
+        model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype).to(DEVICE)
+    options = {"max_new_tokens": count, "min_new_tokens": count, "do_sample": False}
+    options |= {"cache_implementation": "static"} if DEVICE.type == "cuda" else {}  # which also compiles
+    return lambda: model.generate(torch.tensor([prompt], device=DEVICE), **options).shape[1] - len(prompt)
+
+
+def write_gguf(name: str, path: Path) -> None:
+    """The weights in F16, without a vocabulary, which llama-bench does not need."""
+    import gguf
+
+    from convert_weights import open_weights
+
+    weights, writer = open_weights(name), gguf.GGUFWriter(path, "llama")
+    c = weights.config
+    for key, value in {
+        "vocab_size": c.vocab_size, "context_length": c.max_seq_len, "embedding_length": c.dim, "block_count": c.n_layers,
+        "feed_forward_length": c.ffn_dim, "head_count": c.n_heads, "head_count_kv": c.n_kv_heads,
+        "layer_norm_rms_eps": c.norm_eps, "rope_freq_base": c.rope_theta, "tokenizer_model": "none",
+    }.items():  # fmt: skip
+        getattr(writer, f"add_{key}")(value)
+    for key in weights.tensors:
+        tensor, key = weights.read(key).float(), {"norm.weight": "output_norm.weight"}.get(key, key)
+        if "q_proj" in key or "k_proj" in key:  # llama.cpp pairs neighbouring channels, as Meta does
+            tensor = tensor.unflatten(0, (-1, 2, c.head_dim // 2)).transpose(1, 2).flatten(0, 2)
+        for old, new in GGUF_NAMES.items():
+            key = key.replace(old, new)
+        writer.add_tensor(key, (tensor.half() if tensor.ndim == 2 else tensor).numpy())
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def llama_cpp(programs: Path, path: Path) -> Work:
+    def work() -> tuple[float, float]:
+        options = f"-p 0 -n 0 -pg {len(PROMPT)},{TOKENS} -r 1 -t {torch.get_num_threads()} -o json".split()
+        output = subprocess.run([programs / "llama-bench", "-m", path, *options], capture_output=True, check=True)
+        return TOKENS, json.loads(output.stdout)[0]["avg_ns"] / 1e9  # by its own clock, so loading does not count
+
+    return work
+
+
+def bandwidth() -> Work:
+    memory = torch.ones(2**28, device=DEVICE)
+    return lambda: memory.sum().item() and memory.nbytes
+
+
+def whole_command(name: str, *options: str, cache: str) -> str:
+    """Seconds from the start of generate.py to its first token, and to its last."""
+    command = [sys.executable, ROOT / "generate.py", name, "--prompt", "1, 2, 3, 4,", "--temperature", "0", *options]
+    started, environment = time.perf_counter(), os.environ | {"TORCHINDUCTOR_CACHE_DIR": cache}
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, env=environment) as process:
+        times = [time.perf_counter() - started for _ in iter(lambda: process.stdout.read1(), b"")]
+    return f"first token {times[0]:.1f} s, second {times[1]:.1f} s, 256th {times[-1]:.1f} s"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--model", default="8b" if DEVICE.type == "cuda" else SMOLLM)
+    parser.add_argument("--llama_cpp", type=Path)
+    parser.add_argument("--gguf", type=Path, help="default: written from the model")
+    parser.add_argument("--only_decoding", action="store_true")
+    args = parser.parse_args()
+    name, scratch = args.model, tempfile.TemporaryDirectory()
+    # Contender -> how to prepare it, and its bytes for each weight.
+    entries: dict[str, tuple[Any, float]] = {
+        "transformers, fp32": (partial(theirs, name, torch.float32), 4),
+        "transformers, bf16": (partial(theirs, name, torch.bfloat16), 2),
+        "flatllama, bf16, eager": (partial(ours, name, "bf16", False), 2),
+        "flatllama, bf16, compiled": (partial(ours, name, "bf16", True), 2),
+    }
+    if name == "8b":
+        del entries["transformers, fp32"]
+    if args.llama_cpp:
+        f16, q8 = args.gguf or Path(scratch.name, "f16.gguf"), Path(scratch.name, "q8.gguf")
+        if not args.gguf:
+            write_gguf(name, f16)
+        subprocess.run([args.llama_cpp / "llama-quantize", f16, q8, "Q8_0"], capture_output=True, check=True)
+        entries["llama.cpp, F16"] = partial(llama_cpp, args.llama_cpp, f16), 2
+        entries["llama.cpp, Q8_0"] = partial(llama_cpp, args.llama_cpp, q8), 8.5 / 8
+    results = race({key: entry[0] for key, entry in entries.items()} | {"memory": bandwidth}, rounds=3, seconds=1)
+    memory, weights = results.pop("memory").rate, 7.5e9 if name == "8b" else sum(p.numel() for p in our_model(name, "bf16").parameters())
+    best = max((r for key, r in results.items() if key.startswith("transformers")), key=lambda r: r.rate)
+    table(
+        ["decoding", "tokens/s", "ratio", f"of {memory / 1e9:.0f} GB/s"],
+        *([key, f"{r.rate:.1f}", f"{r.times(best):.2f}", f"{r.rate * weights * entries[key][1] / memory:.0%}"] for key, r in results.items()),
+    )
+    if args.only_decoding:
+        return
+    long = list(range(1000, 1512))
+    fastest = torch.bfloat16 if DEVICE.type == "cuda" else torch.float32
+    results = race({"transformers": partial(theirs, name, fastest, long, 1), "flatllama": partial(ours, name, "bf16", False, long, 1)}, rounds=3)
+    table(["prefill of 512", "tokens/s"], *([key, f"{512 * statistics.median(r.rates):,.0f}"] for key, r in results.items()))
+    for label, compiled in () if name == "8b" else (("eager", "false"), ("compiled, cold cache", "true"), ("compiled, warm cache", "true")):
+        print(f"generate.py, {label}: {whole_command(name, '--compile', compiled, cache=scratch.name)}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,103 @@
+"""Memory that does not grow with the input: python benchmarks/flat_memory.py [corpus] [convert]"""
+
+import json
+import os
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+from pathlib import Path
+from pydoc_data.topics import topics
+from typing import Any
+
+import torch
+
+from harness import table
+
+
+def measured(work: Callable[..., object], *arguments: Any) -> list[str]:
+    import convert_weights  # noqa: F401  (imports are not part of the time)
+    from hardware import peak_memory_mb
+
+    started = time.perf_counter()
+    work(*arguments)
+    return [f"{time.perf_counter() - started:.3f}", f"{peak_memory_mb(torch.device('cpu')):,.0f}"]
+
+
+def alone(work: Callable[..., object], *arguments: Any) -> list[str]:
+    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+        return pool.submit(measured, work, *arguments).result()
+
+
+def late_batch(path: Path) -> None:
+    from data import batch_indices, load_corpus
+    from tokenizer import load_tokenizer
+
+    corpus = load_corpus([str(path)], load_tokenizer("bytes"), 2048, cache_dir=str(path.parent / "cache"))
+    corpus.batch(batch_indices(len(corpus), step=10**9, batch_size=16, seed=0))
+
+
+def corpus(folder: Path) -> None:
+    rows, text = [], "".join(json.dumps({"text": text}) + "\n" for text in topics.values())
+    for megabytes in (100, 1000):
+        with (path := folder / f"{megabytes}.jsonl").open("w") as file:
+            file.writelines(text for _ in range(megabytes * 10**6 // len(text)))
+        rows.append([f"{megabytes:,} MB", *alone(late_batch, path), *alone(late_batch, path)])
+    table(["JSONL", "tokenize, s", "peak MB", "open at step 10⁹, s", "peak MB"], *rows)
+
+
+def write_meta(folder: Path) -> None:
+    """Two shards of a bf16 model with Llama 2 7B's layers, but only 8 of them."""
+    square, wide = (2048, 4096), (5504, 4096)
+    layer = {"attention.wq": square, "attention.wk": square, "attention.wv": square, "attention.wo": square[::-1],
+             "feed_forward.w1": wide, "feed_forward.w3": wide, "feed_forward.w2": wide[::-1],
+             "attention_norm": (4096,), "ffn_norm": (4096,)}  # fmt: skip
+    shapes = {f"layers.{i}.{name}": shape for i in range(8) for name, shape in layer.items()}
+    shapes |= {"tok_embeddings": (32000, 2048), "output": (16000, 4096), "norm": (4096,)}
+    shard = {f"{name}.weight": torch.ones(shape, dtype=torch.bfloat16) for name, shape in shapes.items()}
+    for i in range(2):
+        torch.save(shard, folder / f"consolidated.{i:02}.pth")
+    (folder / "params.json").write_text(json.dumps({"dim": 4096, "n_layers": 8, "n_heads": 32}))
+
+
+def export(source: Path, target: Path) -> None:
+    import convert_weights
+    from tokenizer import load_tokenizer
+
+    weights = convert_weights.open_weights(source)
+    weights.tokenizer = load_tokenizer("bytes")
+    convert_weights.export(weights, target, shard_bytes=500 * 2**20)
+
+
+def load_sharded(source: Path, ranks: int) -> None:
+    """The first of `ranks` ranks. Loading needs no communication, so a stand-in serves for the others."""
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    import config
+    import train
+    from convert_weights import fill, open_weights
+
+    torch.distributed.init_process_group("fake", FakeStore(), rank=0, world_size=ranks)
+    settings, world, weights = config.parse(["--train.dtype=bf16"]), train.World(torch.device("cpu"), 0, ranks), open_weights(source)
+    train.materialize(model := train.meta_model(settings, weights.config, world.device), settings, world, None)
+    fill(model, weights.read)
+
+
+def convert(folder: Path) -> None:
+    (meta := folder / "meta").mkdir()
+    alone(write_meta, meta)
+    size = sum(map(os.path.getsize, meta.iterdir())) / 2**20
+    table(
+        [f"a checkpoint of {size:,.0f} MB", "seconds", "peak MB"],
+        ["importing only", *alone(int)],
+        ["Meta to Hugging Face, in shards of 500 MB", *alone(export, meta, folder / "hf")],
+        ["loading one of 8 FSDP ranks", *alone(load_sharded, folder / "hf", 8)],
+    )
+
+
+if __name__ == "__main__":
+    for part in sys.argv[1:] or ["corpus", "convert"]:
+        with tempfile.TemporaryDirectory() as scratch:
+            {"corpus": corpus, "convert": convert}[part](Path(scratch))
