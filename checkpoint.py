@@ -25,7 +25,8 @@ import torch.distributed.checkpoint as dcp
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from optim import create_state
+from optim import create_state, local, sharded_like
+from quant import plain_tensors
 
 VERSION = 1
 MANIFEST = "checkpoint.json"
@@ -90,7 +91,8 @@ def training_state(model: nn.Module, optimizer: Optimizer) -> dict[str, Tensor]:
     """Everything that training changes, as plain tensors or DTensors that share memory with the originals."""
     state = {}
     for name, parameter in model.named_parameters():
-        state[f"model.{name}"] = parameter.detach()
+        for suffix, tensor in plain_tensors(local(parameter.detach())).items():
+            state[f"model.{name}{suffix}"] = sharded_like(parameter, tensor)
         for key, value in optimizer.state.get(parameter, {}).items():
             if value is not None:
                 number_dtype = torch.float64 if isinstance(value, float) else None

@@ -13,6 +13,7 @@ from types import NoneType, UnionType
 from typing import Any, get_args, get_origin
 
 from model import PRESETS, LlamaConfig
+from quant import MATMULS
 from tokenizer import decode_text
 
 VERSION = 1
@@ -111,12 +112,19 @@ class ScheduleSettings:
 
 
 @dataclass
+class QuantSettings:
+    mode: str = key("none", "how the linear layers train", ("none", "int8_mixed", "int8_weights", "bitnet"))
+    matmuls: list[str] | None = key(None, "which of output, input_grad and weight_grad run in int8; by the mode")
+
+
+@dataclass
 class Config:
     model: ModelSettings = field(default_factory=ModelSettings)
     data: DataSettings = field(default_factory=DataSettings)
     train: TrainSettings = field(default_factory=TrainSettings)
     optim: OptimSettings = field(default_factory=OptimSettings)
     schedule: ScheduleSettings = field(default_factory=ScheduleSettings)
+    quant: QuantSettings = field(default_factory=QuantSettings)
 
     def flat(self) -> dict[str, Any]:
         return {f"{section}.{name}": value for section, keys in asdict(self).items() for name, value in keys.items()}
@@ -254,7 +262,7 @@ RIVALS = [("train.steps", "train.epochs"), ("data.val", "data.val_fraction"), ("
 
 def resolve(config: Config, ranks: int) -> None:
     """Fill in the defaults that depend on other keys, then refuse what cannot work, before any work is done."""
-    data, train, optim = config.data, config.train, config.optim
+    data, train, optim, quant = config.data, config.train, config.optim, config.quant
     if data.val_fraction is None:
         data.val_fraction = 0.0 if data.val else 0.05
     if optim.clip is None:
@@ -269,6 +277,9 @@ def resolve(config: Config, ranks: int) -> None:
         (not data.train, "there is nothing to train on: set data.train to a file, a folder or a glob"),
         (train.steps and train.epochs, "set train.steps or train.epochs, not both"),
         (data.val and data.val_fraction, "set data.val or data.val_fraction, not both"),
+        (quant.matmuls is not None and quant.mode == "none", "quant.matmuls has no effect without a quant.mode"),
+        ({*(quant.matmuls or ())} - {*MATMULS}, f"quant.matmuls are among {', '.join(MATMULS)}"),
+        (quant.mode == "bitnet" and "output" not in (MATMULS if quant.matmuls is None else quant.matmuls), "a BitNet needs output in quant.matmuls"),
         (len(optim.betas) != 2, "optim.betas must be two numbers"),
         (config.schedule.final_lr > optim.lr, "schedule.final_lr is above optim.lr; lower it"),
         (ranks % (train.shard_size or 1), f"train.shard_size must divide the number of ranks, which is {ranks}"),

@@ -25,6 +25,7 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 import checkpoint
+import quant
 from convert_tokenizer import tokenizer_files
 from hardware import DTYPES, choose_device, clear_errors, compute_dtype
 from metrics import require
@@ -36,6 +37,22 @@ from weight_formats import Stored, config_from_json, config_to_json, hugging_fac
 SHARD_BYTES = 2 * 2**30
 
 
+def skeleton(config: LlamaConfig, stored: torch.dtype, computed: torch.dtype, mode: str, **options: Any) -> Llama:
+    """A model with its shapes and dtypes, and no memory yet. `mode` and `options` are for `quant.convert`."""
+    with torch.device("meta"):
+        model = Llama(config, computed).to(stored)
+    if mode != "none":
+        quant.convert(model, mode, gather_dtype=computed if computed.itemsize == 2 else None, norm_eps=config.norm_eps, **options)
+    return model
+
+
+def _as_floats(codes: Stored, scale: Stored, shape: torch.Size) -> Stored:
+    width = -(-shape[-1] // 4) if codes.dtype == torch.uint8 else shape[-1]
+    if codes.shape != (shape[0], width) or scale.shape not in ((1, 1), (shape[0], 1)):
+        return codes  # to be reported as misshapen
+    return Stored(shape, torch.float32, lambda: quant.restore(codes.read(), scale.read(), shape[1]))
+
+
 @dataclass
 class Weights:
     """A model that is still on disk, under the names of model.py."""
@@ -43,12 +60,16 @@ class Weights:
     folder: Path
     config: LlamaConfig
     tensors: dict[str, Stored]
+    is_bitnet: bool = False
 
     def __post_init__(self) -> None:
         if self.config.n_layers > len(self.tensors):
             raise ValueError(f"{self.folder}: {len(self.tensors)} tensors are too few for {self.config.n_layers} layers")
-        with torch.device("meta"):
-            wanted = {name: p.shape for name, p in Llama(self.config).named_parameters()}
+        model = skeleton(self.config, torch.float32, torch.float32, "bitnet" if self.is_bitnet else "none")
+        wanted = {name: p.shape for name, p in model.named_parameters()}
+        for name in wanted:
+            if f"{name}_scale" in self.tensors and name in self.tensors:
+                self.tensors[name] = _as_floats(self.tensors[name], self.tensors.pop(f"{name}_scale"), wanted[name])
         if self.config.tie_embeddings and "embed_tokens.weight" in self.tensors and "lm_head.weight" in self.tensors:
             if not torch.equal(self.tensors.pop("lm_head.weight").read(), self.read("embed_tokens.weight")):
                 raise ValueError(f"{self.folder}: the config ties lm_head.weight to the embedding, but the two differ")
@@ -61,6 +82,9 @@ class Weights:
         self.tensors = {name: self.tensors[name] for name in wanted}
 
     def read(self, name: str) -> Tensor:
+        if name not in self.tensors and name.endswith("_proj.norm.weight"):  # a BitNet is starting from a Llama
+            former, width = quant.former_norm(name), self.tensors[name.replace("norm.", "")].shape[1]
+            return self.read(former) if former else torch.ones(width)
         return self.tensors[name].read()
 
     @property
@@ -115,9 +139,9 @@ def open_weights(source: str | Path) -> Weights:
     elif newest := checkpoint.find_newest(folder):
         folder = newest[0]
     if (folder / "config.json").exists():
-        config = config_from_json(read_json(folder / "config.json"), folder / "config.json")
-        is_checkpoint = (folder / checkpoint.MANIFEST).exists()
-        return Weights(folder, config, _checkpoint_tensors(folder) if is_checkpoint else hugging_face_tensors(folder))
+        config = config_from_json(document := read_json(folder / "config.json"), folder / "config.json")
+        tensors = (_checkpoint_tensors if (folder / checkpoint.MANIFEST).exists() else hugging_face_tensors)(folder)
+        return Weights(folder, config, tensors, is_bitnet=document["model_type"].endswith("_bitnet"))
     if (folder / "params.json").exists():
         return Weights(folder, *meta_model(folder))
     raise ValueError(f"{source}: expected a folder with a config.json, a params.json or a run's checkpoints")
@@ -150,17 +174,19 @@ def fill(model: nn.Module, read: Callable[[str], Tensor]) -> None:
         rows.copy_(read(name)[start : start + len(rows)])
 
 
-def load_model(source: str | Path, dtype: str = "auto", device: str = "auto") -> tuple[Llama, Tokenizer]:
+def load_model(source: str | Path, dtype: str = "auto", device: str = "auto", quant: str = "none") -> tuple[Llama, Tokenizer]:
     """A model for inference, and its tokenizer. By default the weights keep the dtype that they are stored in."""
     weights, place = open_weights(source), choose_device(device)
     tokenizer, stored = weights.tokenizer, DTYPES.get(dtype, weights.dtype)
-    with torch.device("meta"):
-        model = Llama(weights.config, compute_dtype(stored, place)).to(stored).requires_grad_(False)
+    if weights.is_bitnet and quant != "none":
+        print("note: a BitNet is quantized already, and runs as it is", file=sys.stderr)
+    mode = "ternary" if weights.is_bitnet else quant
+    model = skeleton(weights.config, stored, compute_dtype(stored, place), mode, device=place).requires_grad_(False)
     fill(model.to_empty(device=place), weights.read)
     return model.eval(), tokenizer
 
 
-def model_files(config: LlamaConfig, tokenizer: Tokenizer, dtype: torch.dtype) -> dict[str, bytes]:
+def model_files(config: LlamaConfig, tokenizer: Tokenizer, dtype: torch.dtype, is_bitnet: bool = False) -> dict[str, bytes]:
     """Everything in a model's folder but the weights."""
     files = tokenizer_files(tokenizer)
     generation = json.loads(files["generation_config.json"])
@@ -168,6 +194,8 @@ def model_files(config: LlamaConfig, tokenizer: Tokenizer, dtype: torch.dtype) -
         generation["suppress_tokens"] = list(range(tokenizer.vocab_size, config.vocab_size))
     settings = config_to_json(config) | {key: generation[key] for key in ("bos_token_id", "eos_token_id")}
     settings["torch_dtype"] = str(dtype).removeprefix("torch.")
+    if is_bitnet:  # under a type of its own, so that no tool takes it for a Llama
+        settings |= {"model_type": f"flatllama_{settings['model_type'].removeprefix('flatllama_')}_bitnet", "architectures": []}
     documents = {"config.json": settings, "generation_config.json": generation}
     return files | {name: json.dumps(document, indent=2).encode() for name, document in documents.items()}
 
@@ -226,12 +254,16 @@ def export(
 
     def tensors() -> Iterator[tuple[str, Tensor]]:
         for name, stored in weights.tensors.items():
+            if weights.is_bitnet and name.endswith("_proj.weight"):
+                codes, scale = quant.ternarize(weights.read(name))
+                yield from ((f"model.{name}", quant.pack(codes)), (f"model.{name}_scale", scale[:1].clone()))
+                continue
             tensor = weights.read(name).to(DTYPES.get(dtype, stored.dtype), copy=True)
             if tensor.dtype == torch.float16 and tensor.isinf().any():
                 raise ValueError(f"{name} has values that are too large for fp16; use bf16 or fp32")
             yield name if name.startswith("lm_head") else f"model.{name}", tensor
 
-    files = model_files(weights.config, weights.tokenizer, DTYPES.get(dtype, weights.dtype))
+    files = model_files(weights.config, weights.tokenizer, DTYPES.get(dtype, weights.dtype), weights.is_bitnet)
     write_folder(folder, files, tensors(), shard_bytes, overwrite)
 
 
@@ -242,9 +274,12 @@ def main() -> None:
     parser.add_argument("--dtype", choices=["auto", *DTYPES], default="auto", help="default: as stored")
     parser.add_argument("--shard_mb", type=int, default=SHARD_BYTES // 2**20, help="default: %(default)s")
     parser.add_argument("--overwrite", action="store_true", help="replace DST if it is a model folder")
+    parser.add_argument("--packed", action="store_true", help="write a BitNet in flatllama's 2-bit format")
     args = parser.parse_args()
     with clear_errors():
-        export(open_weights(args.src), args.dst, args.dtype, args.shard_mb * 2**20, args.overwrite)
+        if (weights := open_weights(args.src)).is_bitnet and not args.packed:
+            raise ValueError(f"{args.src} is a BitNet, which no plain Llama can express; --packed writes our own format")
+        export(weights, args.dst, args.dtype, args.shard_mb * 2**20, args.overwrite)
         print(f"Wrote {args.dst}", file=sys.stderr)
 
 

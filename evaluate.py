@@ -55,10 +55,11 @@ def main() -> None:
     add("--batch_size", type=int, help="default: about 4096 tokens' worth")
     add("--text_field", default="text", help="default: %(default)s")
     add("--dtype", choices=["auto", *DTYPES], default="auto", help="default: as stored")
+    add("--quant", choices=["none", "int8"], default="none", help="quantize the weights on loading")
     add("--device", choices=["auto", "cpu", "cuda", "mps"], default="auto")
     args = parser.parse_args()
     with clear_errors():
-        model, tokenizer = load_model(args.model, args.dtype, args.device)
+        model, tokenizer = load_model(args.model, args.dtype, args.device, args.quant)
         context = model.config.max_seq_len
         seq_len = min(context, 2048) if args.seq_len is None else args.seq_len
         if not 1 <= seq_len <= context:

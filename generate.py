@@ -23,7 +23,7 @@ from torch import Tensor
 
 from convert_weights import load_model
 from data import read_documents
-from hardware import DTYPES, Compiler, clear_errors, find_compiler
+from hardware import DTYPES, Compiler, clear_errors, find_compiler, tune_malloc
 from model import Block, KVCache, Llama, linear
 from tokenizer import Message, TextStream, Tokenizer, decode_text
 
@@ -64,18 +64,15 @@ def _decode_step(model: Llama, cache: KVCache, compiler: Compiler | None) -> Ite
             stack.callback(setattr, block, "forward", block.forward)
             block.forward = partial(forward, block)  # type: ignore[method-assign]
         step = partial(model, cache=cache, head=compiler(_last_logits))
-        yield _graphed(step, cache) if cache.length.is_cuda else step
+        yield _graphed(step, cache) if isinstance(cache, KVCache) and cache.length.is_cuda else step
 
 
 def _graphed(step: Callable[[Tensor], Tensor], cache: KVCache) -> Callable[[Tensor], Tensor]:
-    """Record the whole step as a CUDA graph, since launching its kernels one by one takes longer than running them."""
-    tokens, graph, stream = torch.zeros_like(cache.padding), torch.cuda.CUDAGraph(), torch.cuda.Stream()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        step(tokens)  # compiles and warms up; the real token will overwrite its slot
-        cache.length -= 1
-    torch.cuda.current_stream().wait_stream(stream)
-    with torch.cuda.graph(graph):
+    """Record the whole step as a CUDA graph: launching its kernels one by one takes longer than running them."""
+    tokens = torch.zeros_like(cache.padding)
+    step(tokens)  # compiles; the real token will overwrite this one's slot
+    cache.length -= 1
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         logits = step(tokens)
 
     def replay(new_tokens: Tensor) -> Tensor:
@@ -212,6 +209,7 @@ def _arguments() -> argparse.Namespace:
     add("--stop", action="append", default=[], help="a text or a control token's name to stop at; may be repeated")
     add("--batch_size", type=int, default=8, help="for --prompts; default: %(default)s")
     add("--dtype", choices=["auto", *DTYPES], default="auto", help="default: as stored")
+    add("--quant", choices=["none", "int8"], default="none", help="quantize the weights on loading")
     add("--device", choices=["auto", "cpu", "cuda", "mps"], default="auto")
     add("--compile", choices=["auto", "true", "false"], default="auto", help="default: on CUDA, and for long jobs")
     args = parser.parse_args()
@@ -224,7 +222,8 @@ def main() -> None:
     args = _arguments()
     with clear_errors():
         prompts = _read_prompts(args.prompts) if args.prompts else []
-        model, tokenizer = load_model(args.model, args.dtype, args.device)
+        tune_malloc()
+        model, tokenizer = load_model(args.model, args.dtype, args.device, args.quant)
         device, weight_count = next(model.parameters()).device, sum(p.numel() for p in model.parameters())
         pays = device.type == "cuda" or (not prompts and weight_count * args.max_new_tokens > 2e11)
         compiler = find_compiler(device) if args.compile == "true" or (args.compile == "auto" and pays) else None

@@ -3,6 +3,7 @@
 import ctypes
 import importlib.util
 import logging
+import mmap
 import os
 import platform
 import shutil
@@ -13,7 +14,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -82,7 +83,8 @@ def find_compiler(device: torch.device) -> Compiler | None:
     if missing:
         print(f"note: running in eager mode, because torch.compile needs {missing}", file=sys.stderr)
         return None
-    return partial(torch.compile, backend=backend)
+    # Checking every tensor's size again, after the guards have, is a tenth of a decoding step.
+    return partial(torch.compile, backend=backend, options={"size_asserts": False} if backend == "inductor" else None)
 
 
 def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
@@ -112,6 +114,22 @@ def peak_memory_mb(device: torch.device) -> float:
     return 0.0
 
 
+@cache
+def tune_malloc() -> None:
+    """glibc returns each large tensor to the kernel, and the next step faults it in again, 4 KB at a time.
+
+    Keep freed memory, and ask for huge pages. On a CPU, that is worth a tenth of the time or more.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        libc, size = ctypes.CDLL(None), min(2**33, os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE // 4)
+        libc.mallopt(-4, 0)  # M_MMAP_MAX: everything comes from the heap
+        libc.mallopt(-1, -1)  # M_TRIM_THRESHOLD: which never shrinks
+        libc.valloc.restype = ctypes.c_void_p
+        if addresses := ctypes.c_void_p(libc.valloc(ctypes.c_size_t(size))):  # no memory yet, until it is touched
+            libc.madvise(addresses, ctypes.c_size_t(size), 14)  # MADV_HUGEPAGE
+            libc.free(addresses)
+
+
 @dataclass
 class World:
     """This process among those that torchrun started."""
@@ -132,11 +150,8 @@ class World:
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
             torch.backends.cuda.matmul.fp32_precision = "tf32"
-        elif platform.libc_ver()[0] == "glibc":
-            # malloc gives each large tensor back to the kernel, and the next step faults it in again page by page,
-            # which takes a tenth of the time. Keep freed memory: M_MMAP_MAX = 0, and M_TRIM_THRESHOLD = never.
-            ctypes.CDLL(None).mallopt(-4, 0)
-            ctypes.CDLL(None).mallopt(-1, -1)
+        else:
+            tune_malloc()
 
     def to_device(self, array: Any) -> torch.Tensor:
         tensor = torch.as_tensor(array)  # from pinned memory, the host does not wait for the copy

@@ -33,6 +33,8 @@ class Inputs:
 
 def open_inputs(config: Config) -> Inputs:
     initial, settings = open_weights(config.model.init) if config.model.init else None, config.train
+    if initial and initial.is_bitnet and config.quant.mode != "bitnet":
+        raise ValueError("model.init is a BitNet; set quant.mode = bitnet")
     tokenizer = load_tokenizer(config.data.tokenizer) if config.data.tokenizer else None
     if initial and tokenizer and initial.has_tokenizer() and tokenizer.pieces != initial.tokenizer.pieces:
         raise ValueError("data.tokenizer is not the one that model.init was trained with; set it to auto")

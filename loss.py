@@ -44,7 +44,7 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
         rows = max(1, LOGITS_PER_CHUNK.get(hidden.device.type, 2**26) // len(weight))
         ctx.hidden_grad = torch.empty_like(hidden) if ctx.needs_input_grad[0] else None
         ctx.weight_grad = torch.zeros_like(weight, dtype=torch.float32) if ctx.needs_input_grad[1] else None
-        weight = weight.to(hidden.dtype)
+        weight = (weight.floats() if hasattr(weight, "floats") else weight).to(hidden.dtype)  # an int8 head, in scoring
         loss = torch.zeros((), device=hidden.device)
         for start in range(0, len(hidden), rows):
             chunk = slice(start, start + rows)

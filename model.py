@@ -87,10 +87,15 @@ PRESETS = {
 
 def linear(x: Tensor, weight: Tensor) -> Tensor:
     """x @ weight.T in the dtype of x."""
+    if hasattr(weight, "__tensor_flatten__"):  # a subclass, such as a quantized weight, does its own casting
+        return F.linear(x, weight)
     if x.numel() == x.shape[-1] and not torch.is_grad_enabled():
         # Decoding one token is bound by memory, so read the weight as it is stored and never make a cast copy.
         if torch.compiler.is_compiling():
-            return (x.float().unsqueeze(-2) * weight).sum(-1).to(x.dtype)  # fuses with its neighbours
+            # as_strided makes the compiler finish x first, and not fuse its norm or SwiGLU into every row's sum.
+            row = x.float().flatten().clone().as_strided((x.shape[-1],), (1,))
+            parts = weight.chunk(8 if x.is_cpu else 1)  # a core reads several streams faster than one
+            return torch.cat([(row * part).sum(-1) for part in parts]).to(x.dtype).view(*x.shape[:-1], -1)
         if weight.itemsize < x.itemsize:
             return F.linear(x.to(weight.dtype), weight).to(x.dtype)
     return F.linear(x, weight.to(x.dtype))

@@ -50,7 +50,7 @@ def parameter_groups(model: nn.Module, weight_decay: float) -> list[Group]:
     """The trainable parameters by their "kind": hidden, embedding, head or vector. Vectors do not decay."""
     embeddings = [module.weight for module in model.modules() if isinstance(module, nn.Embedding)]
     linears = [module.weight for module in model.modules() if isinstance(module, nn.Linear)]
-    heads = [weight for weight in linears[-1:] if len(weight) in map(len, embeddings)]
+    heads = [weight for weight in linears[-1:] if weight.shape in (embedding.shape for embedding in embeddings)]
     kinds = dict.fromkeys(heads, "head") | dict.fromkeys(embeddings, "embedding")
     groups: dict[str, list[Tensor]] = {}
     for p in model.parameters():
@@ -127,6 +127,7 @@ class _RowWise(Optimizer):
         """p ← rule(p, *tensors, numbers) on this rank's rows, and count the step. The rule may change the tensors."""
         step = self.state[p]["steps"] = self.state[p].get("steps", 0) + 1
         weight, *tensors = (local(t).detach() if t.ndim else t.detach()[None] for t in (p, *tensors))
+        weight = getattr(weight, "latent", weight)  # the floats inside a subclass, as in quant.py
         rows, columns, noise = len(weight), math.prod(weight.shape[1:]), []
         if weight.dtype == torch.bfloat16 or hasattr(weight, "store"):
             # The bits follow from the seed and the step, so a resumed run and every replica draw the same ones.
@@ -356,7 +357,7 @@ class Rounded(_RowWise):
         self.inner = inner
 
     def update(self, p: Tensor, grad: Tensor, state: State, group: Group) -> None:
-        weight: Any = local(p)
+        weight: Any = getattr(local(p), "latent", local(p))
         copy = sharded_like(p, weight.dequantize() if hasattr(weight, "store") else weight.float()).detach()
         copy.grad, self.inner.state[copy] = grad.float(), state
         _step_one(self.inner, group, copy)

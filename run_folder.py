@@ -20,7 +20,7 @@ from convert_weights import export, model_files, open_weights
 from inputs import Inputs
 
 # With another value for one of these, the saved step or the saved state would mean something else.
-FIXED_KEYS = ("data.seq_len", "data.shuffle", "train.batch_size", "train.seed", "optim.name")
+FIXED_KEYS = ("data.seq_len", "data.shuffle", "train.batch_size", "train.seed", "optim.name", "quant.mode")
 
 
 @contextmanager
@@ -51,7 +51,8 @@ class RunFolder:
     def __init__(self, config: Config, inputs: Inputs, dtype: torch.dtype) -> None:
         self.config, self.path = config, Path(config.train.out_dir or "").expanduser()
         self.result = self.path / "model"
-        self.files = model_files(inputs.shape, inputs.tokenizer, dtype)  # these make each checkpoint a model too
+        # These make each checkpoint a model of its own.
+        self.files = model_files(inputs.shape, inputs.tokenizer, dtype, config.quant.mode == "bitnet")
         self.identity = {key: config.flat()[key] for key in FIXED_KEYS} | inputs.identity()
         self.identity["the dtype that the weights are stored in"] = str(dtype)
         self.newest, self.info = checkpoint.find_newest(self.path, on_all_ranks=True) or (None, {"step": 0})

@@ -28,8 +28,9 @@ from torch.utils.checkpoint import checkpoint as recompute
 import checkpoint
 import hardware
 import memory
+import quant
 from config import Config, parse, resolve
-from convert_weights import Weights, fill
+from convert_weights import Weights, fill, skeleton
 from data import Corpus, batch_indices, micro_batches
 from evaluate import evaluate
 from generate import generate, printable
@@ -228,8 +229,7 @@ def choose_step(run: Run) -> Step:
 def meta_model(config: Config, shape: LlamaConfig, device: torch.device) -> Llama:
     """The model with its shapes and dtypes, and no memory yet."""
     stored, computed = hardware.training_dtypes(config.train.dtype, device)
-    with torch.device("meta"):
-        return Llama(shape, computed).to(stored)
+    return skeleton(shape, stored, computed, config.quant.mode, matmuls=config.quant.matmuls, device=device)
 
 
 def keep_only_products(_context: Any, operator: Any, *_args: Any, **_kwargs: Any) -> CheckpointPolicy:
@@ -289,6 +289,10 @@ def summary(run: Run) -> str:
     config, shape, world = run.config, run.model.config, run.world
     trainable, frozen = (sum(p.numel() for p in run.model.parameters() if p.requires_grad == b) for b in (True, False))
     stored, computed = (str(t)[6:] for t in (next(run.model.parameters()).dtype, run.model.compute_dtype))
+    kernel, top = quant.choose_kernel(world.device)
+    quantized = f"\nquant   {config.quant.mode}, with the {kernel} kernel" * (config.quant.mode != "none")
+    if top < 127 and config.quant.mode.startswith("int8"):
+        quantized += "; this CPU has no VNNI, so activations and gradients get 7 bits"
     return (
         f"model   {config.model.init or config.model.preset}: {shape.describe()}; "
         f"{trainable:,} trainable and {frozen:,} frozen parameters\n"
@@ -296,7 +300,7 @@ def summary(run: Run) -> str:
         f"plan    {run.steps:,} steps of {config.train.batch_size} × {config.data.seq_len} tokens "
         f"({run.steps * config.train.batch_size / len(run.train_data):.2f} epochs) with {config.optim.name}\n"
         f"device  {world.size} × {hardware.describe(world.device)}; {stored} weights, {computed} compute, "
-        f"{'compiled (the first step is slow)' if run.compiler else 'eager'}"
+        f"{'compiled (the first step is slow)' if run.compiler else 'eager'}{quantized}"
     )
 
 

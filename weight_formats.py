@@ -133,7 +133,7 @@ def config_to_json(config: LlamaConfig) -> dict[str, Any]:
 def config_from_json(document: dict[str, Any], path: Path) -> LlamaConfig:
     if setting(document, "flatllama_version", int, path, VERSION) > VERSION:
         raise ValueError(f"{path} was written by a newer flatllama; upgrade to open it")
-    if document.get("model_type") != "llama":
+    if document.get("model_type") not in ("llama", "flatllama_llama_bitnet"):
         raise ValueError(f"{path}: the architecture {document.get('model_type')!r} is not implemented, only 'llama'")
     rope = setting(document, "rope_parameters", dict, path, {}) or setting(document, "rope_scaling", dict, path, {})
     document = document | rope

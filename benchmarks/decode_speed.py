@@ -28,22 +28,22 @@ GGUF_NAMES = {
 
 
 def our_model(name: str, dtype: str) -> Any:
-    from convert_weights import load_model
-    from model import PRESETS, Llama
+    from convert_weights import fill, load_model, skeleton
+    from model import PRESETS
 
+    quant = "int8" if dtype == "int8" else "none"
     if name != "8b":
-        return load_model(name, dtype)[0]
-    with torch.device("meta"):  # speed does not depend on the values
-        model = Llama(PRESETS["llama3-8b"], torch.bfloat16).bfloat16().requires_grad_(False)
-    for p in model.to_empty(device=DEVICE).parameters():
-        p.normal_(0, 0.01)
+        return load_model(name, "bf16", quant=quant)[0]
+    model = skeleton(PRESETS["llama3-8b"], torch.bfloat16, torch.bfloat16, quant, device=DEVICE).requires_grad_(False)
+    fill(model.to_empty(device=DEVICE), partial(model.initial_weight, seed=0, device=DEVICE))
     return model
 
 
 def ours(name: str, dtype: str, compiled: bool, prompt: list[int] = PROMPT, count: int = TOKENS) -> Work:
     from generate import stream_tokens
-    from hardware import find_compiler
+    from hardware import find_compiler, tune_malloc
 
+    tune_malloc()
     model, compiler = our_model(name, dtype), find_compiler(DEVICE) if compiled else None
     return lambda: len(list(stream_tokens(model, [prompt], count, partial(torch.argmax, dim=-1), compiler)))
 
@@ -129,6 +129,7 @@ def main() -> None:
         "transformers, bf16": (partial(theirs, name, torch.bfloat16), 2),
         "flatllama, bf16, eager": (partial(ours, name, "bf16", False), 2),
         "flatllama, bf16, compiled": (partial(ours, name, "bf16", True), 2),
+        "flatllama, int8, compiled": (partial(ours, name, "int8", True), 1),
     }
     if name == "8b":
         del entries["transformers, fp32"]

@@ -16,6 +16,8 @@ SAVERS = {
     "+ 8-bit AdamW": {"optim.name": "adamw8bit"},
     "+ step in backward": {"optim.in_backward": True},
     "+ bf16 weights": {"train.dtype": "bf16"},
+    "+ int8_mixed": {"quant.mode": "int8_mixed"},
+    "int8_weights in its place": {"quant.mode": "int8_weights"},
 }
 
 

@@ -28,6 +28,12 @@ STUDIES: dict[str, dict[str, tuple[dict[str, Any], list[float]]]] = {
         "sophia": ({"optim.name": "sophia"}, [5e-4, 1e-3, 2e-3]),
         "muon": ({"optim.name": "muon"}, [6e-3, 1.2e-2, 2.4e-2]),
     },
+    "quantization": {
+        "adamw": ({}, ADAM_RATES),
+        "int8_mixed": ({"quant.mode": "int8_mixed"}, [3e-3]),
+        "int8_weights": ({"quant.mode": "int8_weights"}, [3e-3]),
+        "bitnet": ({"quant.mode": "bitnet"}, [3e-3, 6e-3]),
+    },
 }
 
 

@@ -50,12 +50,14 @@ def test_micro_batches_of_unequal_targets_give_the_joined_gradient(text_file, co
 
 
 def test_a_run_learns_and_logs_its_last_step(tmp_path, text_file, capsys):
-    settings = {"train.steps": 63, "train.log_every": 20, "train.sample_tokens": 30, "optim.lr": 1e-2}
+    settings = {"train.steps": 203, "train.log_every": 100, "train.eval_rows": 0, "train.sample_tokens": 30, "optim.lr": 1e-2}
     rows = run(tmp_path, text_file, settings)
-    assert column(rows, "step") == [20, 40, 60, 63] and rows[-1]["val_loss"] < 3.2 < math.log(257)
+    assert column(rows, "step") == [100, 200, 203]
+    shares = torch.tensor(list(text_file.read_bytes()[-3000:])).bincount() / 3000
+    assert rows[-1]["val_loss"] < torch.special.entr(shares).sum()  # the best that byte frequencies alone can do
     assert rows[-1].keys() >= {"loss", "lr", "grad_norm", "tokens_per_s", "mfu", "peak_memory_mb", "val_bpb"}
     out, err = capsys.readouterr()
-    assert not out and "sample after step 63" in err and "python generate.py" in err and "0 frozen" in err
+    assert not out and "sample after step 203" in err and "python generate.py" in err and "0 frozen" in err
 
 
 def test_the_tiny_config_needs_no_files(tmp_path):
@@ -114,7 +116,7 @@ def test_without_a_compiler_the_run_is_eager_and_says_so(tmp_path, text_file, mo
     assert len(run(tmp_path / "a", text_file, {"train.compile": True})) == 6
     assert "eager mode, because torch.compile needs a C++ compiler" in capsys.readouterr().err
     monkeypatch.setenv("TORCH_COMPILE_BACKEND", "eager")
-    assert set_up(text_file, {"train.compile": True}).compiler.keywords == {"backend": "eager"}
+    assert set_up(text_file, {"train.compile": True}).compiler.keywords["backend"] == "eager"
 
 
 def test_mixed_precision_stays_close_to_fp32(tmp_path, text_file):

@@ -1,0 +1,213 @@
+import copy
+import json
+import math
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from torch import nn
+
+import quant
+from convert_weights import load_model
+from data import load_corpus
+from evaluate import evaluate
+from helpers import assert_same_weights, cli, column, on_ranks, oracle, random_llama, rows_of, run, save_model, set_up, weights_of
+from optim import AdamW
+from quant import convert, int_matmul
+from test_generate import logits_while_decoding
+
+TRAINING = ["int8_mixed", "int8_weights", "bitnet"]
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+SHAPES = [(1, 1, 1), (1, 64, 33), (5, 1, 7), (17, 33, 1), (3, 7, 5), (33, 1000, 24), (64, 128, 96), (0, 8, 8), (2, 2**17 + 9, 2)]
+
+
+def check_products(kernel, top, device="cpu"):
+    quant._register_onednn_mm()
+    torch.manual_seed(0)
+    for rows, inner, columns in SHAPES[: -1 if kernel == "onednn" else None]:  # its fp32 result holds up to 2^24
+        a, b = torch.randint(-top, top + 1, (rows, inner)), torch.randint(-127, 128, (inner, columns))
+        for x, y in ((a, b), (a * 0 + top, b * 0 + 127), (a * 0 + top, b * 0 - 127), (a.sign() * top, b.sign() * 127)):
+            for layout in (lambda t: t, lambda t: t.T.contiguous().T):
+                ours = int_matmul(layout(x.to(device, torch.int8)), layout(y.to(device, torch.int8)), kernel, top)
+                assert torch.equal(ours.cpu().long(), x @ y), (rows, inner, columns)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_integer_products_are_exact_at_extreme_values_and_odd_shapes(device):
+    check_products(*quant.choose_kernel(torch.device(device)), device)
+    check_products("reference", 127, device)
+
+
+@pytest.mark.skipif(not torch.cpu.get_capabilities().get("avx2"), reason="needs x86")
+def test_without_vnni_7_bits_keep_products_exact_and_start_up_says_so(tmp_path, text_file):
+    program = (
+        "import sys, torch, quant, helpers, test_quant\n"
+        "assert quant.choose_kernel(torch.device('cpu')) == ('onednn', 63)\n"
+        "test_quant.check_products('onednn', 63)\n"
+        "helpers.run(*sys.argv[1:], {'quant.mode': 'int8_mixed', 'train.compile': True})"
+    )
+    (tmp_path / "avx2.py").write_text(program)
+    paths = f"{quant.__file__.removesuffix('quant.py')}:{__file__.removesuffix('test_quant.py')}"
+    env = {"ONEDNN_MAX_CPU_ISA": "AVX2", "PYTHONPATH": paths, "TORCH_COMPILE_BACKEND": "aot_eager"}
+    result = cli(tmp_path / "avx2.py", tmp_path / "run", text_file, env=env)
+    assert result.returncode == 0 and "get 7 bits" in result.stderr, result.stderr
+    assert column(rows_of(tmp_path / "run")) == pytest.approx(column(run(tmp_path / "float", text_file)), rel=0.01)
+
+
+def results(model, x, gradient):
+    (out := model(x := x.clone().requires_grad_())).backward(gradient)
+    return out.detach(), x.grad, model[0].weight.grad
+
+
+@pytest.fixture
+def layer(monkeypatch):
+    monkeypatch.setattr(quant, "choose_kernel", lambda device: ("reference", 127))
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(64, 48)), torch.randn(2, 20, 64), torch.randn(2, 20, 48)
+
+
+def distances(ours, theirs):
+    return [((a - b).norm() / b.norm()).item() for a, b in zip(ours, theirs, strict=True)]
+
+
+def test_int8_mixed_agrees_with_torchao_and_both_differ_from_float(layer):
+    training, (model, *data) = oracle("torchao.prototype.quantized_training"), layer
+    ours, theirs = copy.deepcopy(model), copy.deepcopy(model)
+    convert(ours, "int8_mixed")
+    oracle("torchao").quantize_(theirs, training.Int8MixedPrecisionTrainingConfig(module_swap=True))
+    expected = results(theirs, *data)
+    assert max(distances(results(ours, *data), expected)) < 3e-4 < 3e-3 < min(distances(expected, results(model, *data)))
+
+
+@pytest.mark.parametrize("matmul", quant.MATMULS)
+def test_each_matmul_has_its_own_switch(layer, matmul):
+    model, *data = layer
+    convert(ours := copy.deepcopy(model), "int8_mixed", [matmul])
+    assert [d > 1e-5 for d in distances(results(ours, *data), results(model, *data))] == [m == matmul for m in quant.MATMULS]
+
+
+def test_bitnet_follows_the_straight_through_formula(layer):
+    model, x, gradient = layer
+    w, bias, x2 = model[0].weight.detach().clone().requires_grad_(), model[0].bias.detach(), x.clone().requires_grad_()
+    normed = x2 * (x2.square().mean(-1, keepdim=True) + 1e-5).rsqrt()
+    s, gamma = 127 / normed.abs().amax(-1, keepdim=True), w.abs().mean()
+    x_q, w_q = (normed * s).round() / s, gamma * (w / gamma).round().clamp(-1, 1)
+    (out := (normed + (x_q - normed).detach()) @ (w + (w_q - w).detach()).T + bias).backward(gradient)
+    convert(model, "bitnet")
+    torch.testing.assert_close(results(model, x, gradient), (out.detach(), x2.grad, w.grad), atol=1e-5, rtol=1e-5)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("mode", TRAINING)
+def test_zero_rows_and_outliers_give_no_nan(device, mode):
+    model, x = nn.Sequential(nn.Linear(33, 7)).to(device), torch.randn(5, 33, device=device)
+    model[0].weight.data[2], x[1], x[:, 4], x[3, 3] = 0, 0, 0, 1e15
+    convert(model, mode)
+    assert all(t.isfinite().all() for t in results(model, x, torch.eye(5, 7, device=device) * (x[:, :1] != 0)))
+
+
+def test_stochastic_rounding_to_int8_is_unbiased():
+    x = torch.tensor([1.0, 0.3001, -0.0004, 0.0]).expand(65536, 4)
+    codes, scale = quant.quantize(x, noise=torch.arange(65536)[:, None] / 65536)
+    torch.testing.assert_close((codes * scale).double().mean(0), x[0].double(), atol=2e-7, rtol=0)
+
+
+def test_int8_weights_keep_no_float_copy_and_take_tiny_steps_and_decay():
+    model = nn.Sequential(nn.Linear(256, 64, bias=False))
+    convert(model, "int8_weights")
+    weight, optimizer = model[0].weight, AdamW(model.parameters(), lr=1e-5, weight_decay=10)
+    expected = weight.dequantize()
+    for _ in range(300):
+        weight.grad, expected = torch.ones(64, 256), expected * (1 - 1e-4) - 1e-5
+        optimizer.step()
+    error = weight.dequantize() - expected
+    assert abs(error.mean()) < 1e-4 and abs((error * expected).sum() / expected.square().sum()) < 0.003
+    assert sum(part.nbytes for part in weight.parts()) == 64 * 256 + 64 * 4
+    with pytest.raises(TypeError, match="cannot update int8 weights"):
+        torch.optim.SGD([weight]).step()
+
+
+@pytest.mark.parametrize("columns", [1, 4, 7, 64])
+def test_packing_loses_nothing(columns):
+    codes = torch.randint(-1, 2, (5, columns), dtype=torch.int8)
+    assert quant.pack(codes).shape == (5, math.ceil(columns / 4)) and quant.unpack(quant.pack(codes), columns).equal(codes)
+
+
+def test_a_transformers_llama_converts_and_its_norms_move(transformers):
+    from helpers import as_transformers
+
+    model = as_transformers(random_llama())
+    block, before = model.model.layers[0], model.model.layers[0].input_layernorm.weight.clone()
+    convert(model, "bitnet")
+    assert type(model.lm_head.weight) is nn.Parameter and isinstance(block.input_layernorm, nn.Identity)
+    assert block.self_attn.v_proj.norm.weight.equal(before) and (block.mlp.down_proj.norm.weight == 1).all()
+    assert model(torch.tensor([[1, 2, 3]])).logits.isfinite().all()
+
+
+def test_a_bitnet_that_starts_from_a_llama_inherits_its_norms(tmp_path, text_file):
+    shape = dict.fromkeys(["model.dim", "model.n_layers", "model.n_heads", "model.n_kv_heads"])
+    llama = random_llama()
+    block = set_up(text_file, shape | {"model.init": save_model(llama, tmp_path / "m"), "quant.mode": "bitnet"}).model.layers[1]
+    assert block.mlp.up_proj.norm.weight.equal(llama.layers[1].post_attention_layernorm.weight)
+    assert (block.self_attn.o_proj.norm.weight == 1).all() and not list(block.input_layernorm.parameters())
+
+
+@pytest.mark.parametrize("optimizer", ["adamw", "adamw8bit"])
+@pytest.mark.parametrize("mode", TRAINING)
+def test_each_mode_resumes_exactly_also_in_backward_and_recomputed(tmp_path, text_file, mode, optimizer):
+    settings = {"quant.mode": mode, "optim.name": optimizer, "model.dim": 96, "model.n_layers": 1, "optim.clip": 0}
+    rows = run(tmp_path / "a", text_file, settings)
+    for stop in (3, None):
+        run(tmp_path / "b", text_file, settings | {"optim.in_backward": True, "train.activation_checkpointing": True}, stop)
+    assert_same_weights(tmp_path / "a", tmp_path / "b")
+    assert rows[-1]["loss"] < rows[0]["loss"] - 0.5
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("mode", TRAINING)
+def test_a_block_compiles_without_a_graph_break(device, mode):
+    convert(model := random_llama(n_layers=1).to(device), mode)
+    x, weight = torch.arange(40, device=device)[None], model.layers[0].mlp.up_proj.weight
+    eager = torch.autograd.grad(model(x).square().mean(), weight)[0]
+    torch.compiler.reset()
+    model.layers[0].compile(fullgraph=True, backend="inductor" if device == "cuda" or mode == "int8_mixed" else "aot_eager")
+    assert distances(torch.autograd.grad(model(x).square().mean(), weight), [eager])[0] < 0.01
+
+
+def test_33_rows_on_two_ranks_gather_step_save_and_resume(tmp_path, text_file):
+    base = {"model.ffn_dim": 33, "model.n_layers": 1, "train.sample_tokens": 2}
+    cases = {mode: base | {"quant.mode": mode} for mode in TRAINING}
+    extra = {"optim.in_backward": True, "optim.name": "adamw8bit", "train.compile": True, "train.dtype": "mixed"}
+    cases |= {f"{mode}-all": settings | extra for mode, settings in cases.items()}
+    jobs = [["run", tmp_path / f"{name}-whole", text_file, settings] for name, settings in cases.items()]
+    jobs += [["run", tmp_path / f"{name}-resumed", text_file, cases[name], stop] for name in TRAINING for stop in (3, None)]
+    on_ranks(2, jobs, env={"TORCH_COMPILE_BACKEND": "aot_eager"})
+    for name, settings in cases.items():
+        alone, shared = column(run(tmp_path / name, text_file, settings | {"train.compile": False})), column(rows_of(tmp_path / f"{name}-whole"))
+        assert shared == pytest.approx(alone, rel=0.01), name
+        if name in TRAINING:
+            assert shared[0] == pytest.approx(alone[0], abs=1e-5)  # so the gathered weights and scales were the same
+            assert_same_weights(tmp_path / f"{name}-whole", tmp_path / f"{name}-resumed")
+
+
+def test_a_packed_bitnet_scores_as_in_training_at_an_eighth_of_the_size(tmp_path, text_file):
+    rows = run(tmp_path, text_file, {"quant.mode": "bitnet", "train.eval_rows": 0, "model.dim": 64})
+    model, tokenizer = load_model(tmp_path, device="cpu")
+    scores = evaluate(model, tokenizer, load_corpus([str(text_file)], tokenizer, 16).split(0.05)[1], 8)
+    assert scores["loss"] == pytest.approx(rows[-1]["val_loss"], abs=1e-4)
+    packed = sum(t.nbytes for name, t in load_file(tmp_path / "model/model.safetensors").items() if "_proj.weight" in name)
+    assert packed / sum(2 * t.numel() for name, t in weights_of(tmp_path).items() if "_proj.weight" in name) < 0.126
+    assert json.loads((tmp_path / "model/config.json").read_text())["model_type"] != "llama"
+    refused = cli("convert_weights.py", tmp_path, tmp_path / "plain")
+    assert refused.returncode == 2 and "BitNet" in refused.stderr
+    assert logits_while_decoding(model, [[1, 2]], 3).isfinite().all()
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("tied", [False, True])
+def test_int8_decoding_stays_close_to_float_compiled_or_not(tmp_path, device, tied):
+    folder = save_model(model := random_llama(tie_embeddings=tied, n_layers=1), tmp_path / "m")
+    small, exact = load_model(folder, device=device, quant="int8")[0], logits_while_decoding(model, [[1, 2, 3]], 3)
+    assert small.head_weight.codes.dtype == torch.int8
+    for compiler in (None, torch.compile) if tied else (None,):
+        assert 0 < distances([logits_while_decoding(small, [[1, 2, 3]], 3, compiler)], [exact])[0] < 0.05
