@@ -12,7 +12,7 @@ from pathlib import Path
 from types import NoneType, UnionType
 from typing import Any, get_args, get_origin
 
-from model import PRESETS, LlamaConfig
+from model import PRESETS, ModelConfig
 from quant import MATMULS
 from tokenizer import decode_text
 
@@ -32,8 +32,8 @@ def key(default: Any, help: str, choices: Iterable[str] = (), least: float = 0, 
 class ModelSettings:
     init: str = key("", "a model to start from: a folder, a run, a Meta checkpoint or a hub name")
     preset: str | None = key(None, "the model's shape; that of init, or else tiny", PRESETS)
-    arch: str | None = key(None, "the architecture; that of the preset or of init", ("llama",))
-    dim: int | None = key(None, "width; this and the keys below change the preset", least=1)
+    arch: str | None = key(None, "the architecture; that of the preset or of init", ("llama", "megabyte"))
+    dim: int | None = key(None, "width, for each byte in MEGABYTE; this and the keys below change the preset", least=1)
     n_layers: int | None = key(None, "number of blocks", least=1)
     n_heads: int | None = key(None, "query heads", least=1)
     n_kv_heads: int | None = key(None, "key and value heads; n_heads if that is set", least=1)
@@ -42,6 +42,12 @@ class ModelSettings:
     tie_embeddings: bool | None = key(None, "use the embedding as the output layer")
     max_seq_len: int | None = key(None, "context; data.seq_len for the small presets", least=1)
     rope_theta: float | None = key(None, "base of the rotary frequencies", least=1)
+    patch_size: int | None = key(None, "MEGABYTE: bytes in a patch", least=1)
+    local_dim: int | None = key(None, "MEGABYTE: width of the local model", least=1)
+    local_layers: int | None = key(None, "MEGABYTE: blocks of the local model", least=1)
+    local_heads: int | None = key(None, "MEGABYTE: query heads of the local model", least=1)
+    local_kv_heads: int | None = key(None, "MEGABYTE: its key and value heads", least=1)
+    local_ffn_dim: int | None = key(None, "MEGABYTE: its feed-forward width", least=1)
 
 
 @dataclass
@@ -53,6 +59,7 @@ class DataSettings:
     seq_len: int = key(256, "tokens in a sequence", least=1)
     shuffle: bool = key(True, "a fresh order in each epoch, or else file order")
     text_field: str = key("text", "the field of a JSON or Parquet row that holds the text")
+    raw: bool = key(False, "read every file as bytes, unchanged; needs the bytes tokenizer")
     cache_dir: str = key("", "where tokens are kept; ~/.cache/flatllama if empty")
 
 
@@ -270,6 +277,8 @@ def resolve(config: Config, ranks: int) -> None:
     optim.betas = optim.betas or ([0.965, 0.99] if optim.name == "sophia" else [0.9, 0.95])
     if not config.model.init:
         config.model.preset = config.model.preset or "tiny"
+        if config.model.arch == "megabyte" and f"megabyte-{config.model.preset}" in PRESETS:
+            config.model.preset = f"megabyte-{config.model.preset}"
     if optim.name not in OPTIMIZERS and not re.fullmatch(r"(torch|bitsandbytes)\.optim\.[A-Z]\w*", optim.name):
         suggestion = nearest(optim.name, OPTIMIZERS)
         raise ValueError(f"optim.name is one of {KEYS['optim.name'].metadata['help']}, not {optim.name!r}{suggestion}")
@@ -313,22 +322,26 @@ REFUSED = [
 ]  # fmt: skip
 
 
-def model_config(config: Config, tokens: int, initial: LlamaConfig | None) -> LlamaConfig:
+def model_config(config: Config, tokens: int, initial: ModelConfig | None) -> ModelConfig:
     """The model's shape, for a tokenizer of `tokens` ids and, with model.init, the shape of that."""
     changes = {k: v for k, v in asdict(config.model).items() if v is not None and k not in ("init", "preset", "arch")}
     shape = initial or PRESETS[config.model.preset or ""]
+    if config.model.arch not in (None, shape.arch):
+        raise ValueError(f"model.arch is {config.model.arch}, but {config.model.init or config.model.preset} is a {shape.arch}")
+    if foreign := [name for name in changes if name not in vars(shape) and changes[name] != getattr(shape, name, None)]:
+        raise ValueError(f"model.{foreign[0]} does not apply to a {shape.arch}; remove it, or change model.arch")
     if initial:
         if preset := PRESETS.get(config.model.preset or ""):
             if (preset.dim, preset.n_layers, preset.ffn_dim) != (initial.dim, initial.n_layers, initial.ffn_dim):
                 raise ValueError(f"model.init is not of the shape {config.model.preset}; remove model.preset")
-        for name in changes.keys() - {"max_seq_len", "rope_theta"}:
+        for name in changes.keys() - {"rope_theta", "max_seq_len" if shape.arch == "llama" else ""}:
             if changes[name] != getattr(initial, name):
                 raise ValueError(f"model.{name} is {getattr(initial, name)} in model.init and cannot change; remove it")
     else:
         derived = {"dim": ["ffn_dim", "head_dim"], "n_heads": ["n_kv_heads", "head_dim"]}  # 0 derives them afresh
         changes = {name: 0 for changed in changes for name in derived.get(changed, [])} | changes
         changes = ({} if shape.vocab_size else {"vocab_size": tokens, "max_seq_len": config.data.seq_len}) | changes
-    shape = replace(shape, **changes)
+    shape = replace(shape, **{name: value for name, value in changes.items() if name in vars(shape)})
     if shape.vocab_size < tokens:
         raise ValueError(f"the tokenizer has {tokens:,} ids, but the model {shape.vocab_size:,}; set model.vocab_size")
     if config.data.seq_len > shape.max_seq_len:

@@ -29,7 +29,7 @@ import quant
 from convert_tokenizer import tokenizer_files
 from hardware import DTYPES, choose_device, clear_errors, compute_dtype
 from metrics import require
-from model import Llama, LlamaConfig
+from model import Model, ModelConfig, build
 from optim import local
 from tokenizer import Tokenizer, load_tokenizer
 from weight_formats import Stored, config_from_json, config_to_json, hugging_face_tensors, meta_model, read_json
@@ -37,10 +37,10 @@ from weight_formats import Stored, config_from_json, config_to_json, hugging_fac
 SHARD_BYTES = 2 * 2**30
 
 
-def skeleton(config: LlamaConfig, stored: torch.dtype, computed: torch.dtype, mode: str, **options: Any) -> Llama:
+def skeleton(config: ModelConfig, stored: torch.dtype, computed: torch.dtype, mode: str, **options: Any) -> Model:
     """A model with its shapes and dtypes, and no memory yet. `mode` and `options` are for `quant.convert`."""
     with torch.device("meta"):
-        model = Llama(config, computed).to(stored)
+        model = build(config, computed).to(stored)
     if mode != "none":
         quant.convert(model, mode, gather_dtype=computed if computed.itemsize == 2 else None, norm_eps=config.norm_eps, **options)
     return model
@@ -58,7 +58,7 @@ class Weights:
     """A model that is still on disk, under the names of model.py."""
 
     folder: Path
-    config: LlamaConfig
+    config: ModelConfig
     tensors: dict[str, Stored]
     is_bitnet: bool = False
 
@@ -147,7 +147,7 @@ def open_weights(source: str | Path) -> Weights:
     raise ValueError(f"{source}: expected a folder with a config.json, a params.json or a run's checkpoints")
 
 
-def open_config(source: str) -> LlamaConfig:
+def open_config(source: str) -> ModelConfig:
     """The shape alone, which spares downloading a hub model's weights."""
     if Path(source).expanduser().exists():
         return open_weights(source).config
@@ -174,7 +174,7 @@ def fill(model: nn.Module, read: Callable[[str], Tensor]) -> None:
         rows.copy_(read(name)[start : start + len(rows)])
 
 
-def load_model(source: str | Path, dtype: str = "auto", device: str = "auto", quant: str = "none") -> tuple[Llama, Tokenizer]:
+def load_model(source: str | Path, dtype: str = "auto", device: str = "auto", quant: str = "none") -> tuple[Model, Tokenizer]:
     """A model for inference, and its tokenizer. By default the weights keep the dtype that they are stored in."""
     weights, place = open_weights(source), choose_device(device)
     tokenizer, stored = weights.tokenizer, DTYPES.get(dtype, weights.dtype)
@@ -186,7 +186,7 @@ def load_model(source: str | Path, dtype: str = "auto", device: str = "auto", qu
     return model.eval(), tokenizer
 
 
-def model_files(config: LlamaConfig, tokenizer: Tokenizer, dtype: torch.dtype, is_bitnet: bool = False) -> dict[str, bytes]:
+def model_files(config: ModelConfig, tokenizer: Tokenizer, dtype: torch.dtype, is_bitnet: bool = False) -> dict[str, bytes]:
     """Everything in a model's folder but the weights."""
     files = tokenizer_files(tokenizer)
     generation = json.loads(files["generation_config.json"])
@@ -195,7 +195,7 @@ def model_files(config: LlamaConfig, tokenizer: Tokenizer, dtype: torch.dtype, i
     settings = config_to_json(config) | {key: generation[key] for key in ("bos_token_id", "eos_token_id")}
     settings["torch_dtype"] = str(dtype).removeprefix("torch.")
     if is_bitnet:  # under a type of its own, so that no tool takes it for a Llama
-        settings |= {"model_type": f"flatllama_{settings['model_type'].removeprefix('flatllama_')}_bitnet", "architectures": []}
+        settings |= {"model_type": f"flatllama_{config.arch}_bitnet", "architectures": []}
     documents = {"config.json": settings, "generation_config.json": generation}
     return files | {name: json.dumps(document, indent=2).encode() for name, document in documents.items()}
 

@@ -40,6 +40,7 @@ BLOCK = 2**18  # text is read, and handed to the tokenizer, about this many byte
 MAX_ROW_CHARS = 64 * 2**20
 MAX_NESTING = 100
 
+Content = str | bytes | np.ndarray
 Progress = Callable[[int], object]  # is told how many bytes of a file have been read so far
 
 
@@ -142,9 +143,9 @@ def _text_blocks(path: Path, progress: Progress) -> Iterator[str]:
         except UnicodeDecodeError as error:
             line += error.object[: error.start].count(b"\n")
             problem = "this is a binary file" if b"\0" in block else f"this is not {error.encoding} text"
-            raise ValueError(f"{path}:{line}: {problem}; save it as UTF-8, or leave it out of the data") from None
+            raise ValueError(f"{path}:{line}: {problem}; save it as UTF-8, leave it out, or set data.raw") from None
         if "\0" in text:
-            raise ValueError(f"{path}: this is a binary file (it holds zero bytes); leave it out of the data")
+            raise ValueError(f"{path}: this is a binary file (it holds zero bytes); leave it out, or set data.raw")
         line += text.count("\n")
         yield text
 
@@ -257,9 +258,20 @@ def _whole_words(blocks: Iterable[str]) -> Iterator[str]:
 
 
 def read_documents(
-    path: Path, text_field: str = "text", progress: Progress = int
-) -> Iterator[tuple[str, str | np.ndarray, bool]]:
-    """(where, text or ids, whether it ends a document). A text file is one document, and comes in several parts."""
+    path: Path, text_field: str | None = "text", progress: Content = str | bytes | np.ndarray
+Progress = int
+) -> Iterator[tuple[str, Content, bool]]:
+    """(where, content, whether it ends a document). A text file is one document, and comes in several parts.
+
+    The content is text, or ids that came ready-made. If `text_field` is None, it is the file's bytes, unchanged.
+    """
+    if text_field is None:
+        with path.open("rb") as file:
+            while block := file.read(BLOCK):
+                progress(file.tell())
+                yield str(path), block, False
+        yield str(path), b"", True
+        return
     if path.parts[-2:] == ("pydoc_data", "topics.py"):
         yield from ((str(path), text, True) for text in importlib.import_module("pydoc_data.topics").topics.values())
         return
@@ -283,7 +295,7 @@ def read_documents(
 # Documents to tokens.
 
 
-def _jobs(files: list[Path], text_field: str) -> Iterator[list[tuple[str, str | np.ndarray, bool, bool]]]:
+def _jobs(files: list[Path], text_field: str | None) -> Iterator[list[tuple[str, Content, bool, bool]]]:
     """Lists of (where, content, opens a document, closes it), each worth a thread's while. Empty documents go."""
     job, size, is_open, done = [], 0, False, 0
     with tqdm(total=sum(f.stat().st_size for f in files), desc="tokenizing", unit="B", unit_scale=True, delay=1) as bar:
@@ -299,15 +311,15 @@ def _jobs(files: list[Path], text_field: str) -> Iterator[list[tuple[str, str | 
     yield job
 
 
-def _tokenize(files: list[Path], tokenizer: Tokenizer, text_field: str) -> Iterator[tuple[np.ndarray, bool]]:
+def _tokenize(files: list[Path], tokenizer: Tokenizer, text_field: str | None) -> Iterator[tuple[np.ndarray, bool]]:
     """(ids, whether they came as ids) in file order. The tokenizers release the GIL, so threads run in parallel."""
     bos, eos = np.array([tokenizer.bos_id] * (tokenizer.bos_id is not None), int), np.array([tokenizer.eos_id])
 
-    def work(job: list[tuple[str, str | np.ndarray, bool, bool]]) -> list[tuple[np.ndarray, bool]]:
+    def work(job: list[tuple[str, Content, bool, bool]]) -> list[tuple[np.ndarray, bool]]:
         results = []
         for where, content, opens, closes in job:
-            if isinstance(content, str):
-                ids = tokenizer.encode_array(content, continues=not opens)
+            if not isinstance(content, np.ndarray):
+                ids = np.frombuffer(content, np.uint8) if isinstance(content, bytes) else tokenizer.encode_array(content, not opens)
                 results.append((np.concatenate([bos[:opens], ids, eos[:closes]]), False))
             elif content.min() < 0 or content.max() >= tokenizer.vocab_size:
                 raise ValueError(
@@ -329,7 +341,7 @@ def _tokenize(files: list[Path], tokenizer: Tokenizer, text_field: str) -> Itera
             yield from future.result()
 
 
-def _write_cache(folder: Path, files: list[Path], tokenizer: Tokenizer, seq_len: int, text_field: str) -> bool:
+def _write_cache(folder: Path, files: list[Path], tokenizer: Tokenizer, seq_len: int, text_field: str | None) -> bool:
     """Fill `folder`, and say whether the result holds for this seq_len only."""
     dtype = "<u2" if tokenizer.vocab_size <= 2**16 else "<u4"
     start = tokenizer.eos_id if tokenizer.bos_id is None else tokenizer.bos_id
@@ -368,9 +380,14 @@ def _open_cache(folder: Path, seq_len: int) -> "Corpus | None":
 
 
 def load_corpus(
-    sources: Sequence[str], tokenizer: Tokenizer, seq_len: int, text_field: str = "text", cache_dir: str = ""
+    sources: Sequence[str], tokenizer: Tokenizer, seq_len: int, text_field: str | None = "text", cache_dir: str = ""
 ) -> "Corpus":
-    """Open the tokens of these files, and make them first unless an up-to-date cache exists."""
+    """Open the tokens of these files, and make them first unless an up-to-date cache exists.
+
+    With `text_field=None` the files are raw bytes.
+    """
+    if text_field is None and (tokenizer.vocab_size, tokenizer.eos_id) != (257, 256):
+        raise ValueError("raw bytes need the bytes tokenizer")
     files = find_files(sources)
     root = Path(cache_dir or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "flatllama").expanduser()
     root.mkdir(parents=True, exist_ok=True)

@@ -24,12 +24,12 @@ from torch import Tensor
 from convert_weights import load_model
 from data import read_documents
 from hardware import DTYPES, Compiler, clear_errors, find_compiler, tune_malloc
-from model import Block, KVCache, Llama, linear
-from tokenizer import Message, TextStream, Tokenizer, decode_text
+from model import Block, KVCache, Model, linear
+from tokenizer import ByteTokenizer, Message, TextStream, Tokenizer, decode_text
 
 PREFILL_CHUNK = 512  # a long prompt goes in by parts, which bounds the attention mask
 
-Prompt = str | list[Message]
+Prompt = str | bytes | list[Message]
 
 
 def pick(logits: Tensor, temperature: float, top_k: int, top_p: float, generator: torch.Generator) -> Tensor:
@@ -53,7 +53,7 @@ def _last_logits(hidden: Tensor, weight: Tensor) -> Tensor:
 
 
 @contextmanager
-def _decode_step(model: Llama, cache: KVCache, compiler: Compiler | None) -> Iterator[Callable[[Tensor], Tensor]]:
+def _decode_step(model: Model, cache: Any, compiler: Compiler | None) -> Iterator[Callable[[Tensor], Tensor]]:
     """A function from (batch, 1) tokens to the next logits. One compiled block serves all the layers."""
     if compiler is None:
         yield partial(model, cache=cache, head=_last_logits)
@@ -85,7 +85,7 @@ def _graphed(step: Callable[[Tensor], Tensor], cache: KVCache) -> Callable[[Tens
 
 @torch.no_grad()
 def stream_tokens(
-    model: Llama, prompts: list[list[int]], count: int, choose: Callable[[Tensor], Tensor],
+    model: Model, prompts: list[list[int]], count: int, choose: Callable[[Tensor], Tensor],
     compiler: Compiler | None = None,
 ) -> Iterator[list[int]]:  # fmt: skip
     """The next token of each prompt, `count` times. When the context fills up, its older half is forgotten."""
@@ -93,34 +93,38 @@ def stream_tokens(
     if (longest := max(map(len, rows))) > context:
         raise ValueError(f"the prompt is {longest:,} tokens long, but this model reads at most {context:,}; shorten it")
     while count > 0:
-        longest = max(map(len, rows))
-        steps, padding = min(count, context - longest + 1), [longest - len(row) for row in rows]
-        cache = model.new_cache(torch.tensor(padding, device=device), longest + steps - 1)
-        tokens = torch.tensor([[0] * pad + row for pad, row in zip(padding, rows, strict=True)], device=device)
-        for chunk in tokens.split(PREFILL_CHUNK, dim=1):
+        # Pad on the left by whole patches. A row may still be a little longer than others, and is then fed its own.
+        longest, patch = max(map(len, rows)), model.config.patch_size
+        steps, padding = min(count, context - longest + 1), [(longest - len(row)) // patch * patch for row in rows]
+        padded = [[0] * pad + row for pad, row in zip(padding, rows, strict=True)]
+        ends, cache = list(map(len, padded)), model.new_cache(torch.tensor(padding, device=device), longest + steps - 1)
+        for chunk in torch.tensor([row[: min(ends)] for row in padded], device=device).split(PREFILL_CHUNK, dim=1):
             logits = model(chunk, cache, _last_logits)
         with ExitStack() as stack:
-            for i in range(steps):
-                for row, token in zip(rows, (chosen := choose(logits)).tolist(), strict=True):
-                    row.append(token)
-                yield [row[-1] for row in rows]
-                if i == 0 and steps > 1:  # the first token does not wait for the compiler
-                    step = stack.enter_context(_decode_step(model, cache, compiler))
-                if i + 1 < steps:
-                    logits = step(chosen[:, None])
-        count, rows = count - steps, [row[-max(1, context // 2) :] for row in rows]
+            step = None
+            for slot in range(min(ends), longest + steps):
+                for row, token in zip(padded, choose(logits).tolist(), strict=True):
+                    row += [token] * (len(row) == slot)
+                if slot >= longest:
+                    yield [row[end + slot - longest] for row, end in zip(padded, ends, strict=True)]
+                if slot + 1 < longest + steps:  # the first token has not waited for the compiler
+                    step = step or stack.enter_context(_decode_step(model, cache, compiler))
+                    logits = step(torch.tensor([[row[slot]] for row in padded], device=device))
+        rows = [row[pad : end + steps][-max(1, context // 2) :] for row, pad, end in zip(padded, padding, ends, strict=True)]
+        count -= steps
 
 
 class Continuation:
     """One answer as it grows. Text that may yet turn out to be the start of a stop text is held back."""
 
     def __init__(self, tokenizer: Tokenizer, prompt: Prompt, stop: Sequence[str | int] | None) -> None:
-        self.stream = TextStream(tokenizer, continues=isinstance(prompt, str) and prompt != "")
+        self.is_raw = isinstance(prompt, bytes)  # then the text is Latin-1, which has a character for each byte
+        self.stream = TextStream(tokenizer, isinstance(prompt, str) and prompt != "", "latin-1" if self.is_raw else "utf-8")
         stops = [] if stop is None else [*tokenizer.stop_ids, *(tokenizer.special.get(str(s), s) for s in stop)]
         self.stop_ids, self.stop_texts = {*stops}, [text for text in stops if isinstance(text, str) and text]
         self.text, self.shown, self.done = "", 0, False
 
-    def add(self, token: int, is_last: bool) -> str:
+    def add(self, token: int, is_last: bool) -> Any:
         """Take a token, and return the text that has become final."""
         self.done = is_last or token in self.stop_ids
         self.text += ("" if token in self.stop_ids else self.stream.add(token)) + (self.stream.finish() if self.done else "")
@@ -128,28 +132,36 @@ class Continuation:
             self.text, self.done = self.text[: min(found)], True
         starts = (n for text in self.stop_texts for n in range(len(text)) if self.text.endswith(text[:n]))
         shown, self.shown = self.shown, len(self.text) - (0 if self.done else max(starts, default=0))
-        return self.text[shown : self.shown]
+        return self.result(shown)
+
+    def result(self, start: int = 0) -> Any:
+        return self.text[start : self.shown].encode("latin-1") if self.is_raw else self.text[start : self.shown]
 
 
 def generate(
-    model: Llama, tokenizer: Tokenizer, prompts: str | Sequence[Prompt], max_new_tokens: int = 256,
+    model: Model, tokenizer: Tokenizer, prompts: str | bytes | Sequence[Prompt], max_new_tokens: int = 256,
     temperature: float = 0.8, top_k: int = 0, top_p: float = 1.0, seed: int | None = None,
-    stop: Sequence[str | int] | None = (), on_text: Callable[[int, str], object] | None = None,
+    stop: Sequence[str | int] | None = (), on_text: Callable[[int, Any], object] | None = None,
     compiler: Compiler | None = None,
 ) -> Any:  # fmt: skip
     """Continue one text and return a string, or a list of texts and conversations and return a list of strings.
 
     `stop` adds texts, token ids and names of control tokens to the tokenizer's own stop tokens; with None, nothing
-    stops. `on_text(row, text)` is called after every token, with whole characters only.
+    stops. `on_text(row, text)` is called after every token, with whole characters only. With the bytes tokenizer,
+    a prompt of bytes is answered in bytes.
     """
     if not (temperature >= 0 and top_k >= 0 and 0 < top_p <= 1 and max_new_tokens >= 0):
         raise ValueError("temperature, top_k and max_new_tokens cannot be negative, and top_p is above 0 and at most 1")
-    rows = [prompts] if isinstance(prompts, str) else prompts
+    rows = [prompts] if isinstance(prompts, str | bytes) else prompts
     answers = [Continuation(tokenizer, prompt, stop) for prompt in rows]
     generator = torch.Generator(next(model.parameters()).device)
     generator.seed() if seed is None else generator.manual_seed(seed % 2**63)
 
     def encode(prompt: Prompt) -> list[int]:
+        if isinstance(prompt, bytes):
+            if not isinstance(tokenizer, ByteTokenizer):
+                raise ValueError("raw bytes need a model with the bytes tokenizer")
+            return list(prompt) or [tokenizer.start_id]
         if not isinstance(prompt, str):
             return tokenizer.encode_chat(prompt)[0]
         return [tokenizer.start_id] * (tokenizer.bos_id is not None) + tokenizer.encode(prompt) or [tokenizer.start_id]
@@ -165,7 +177,7 @@ def generate(
                     on_text(i, text)
         if all(answer.done for answer in answers):
             break
-    return answers[0].text if isinstance(prompts, str) else [answer.text for answer in answers]
+    return answers[0].result() if isinstance(prompts, str | bytes) else [answer.result() for answer in answers]
 
 
 def printable(text: str) -> str:
@@ -200,6 +212,7 @@ def _arguments() -> argparse.Namespace:
     source.add_argument("--prompt", help="default: read from stdin")
     source.add_argument("--prompts", metavar="FILE", help='one a line, or JSONL with a "prompt" field; writes JSONL')
     add("--chat", action="store_true", help="use the model's chat format; without a prompt, each line is a turn")
+    add("--raw", action="store_true", help="read and write bytes, unchanged, and not text")
     add("--system", help="the system message of a chat")
     add("--max_new_tokens", type=int, default=256, help="default: %(default)s")
     add("--temperature", type=float, default=0.8, help="0 always takes the likeliest token; default: %(default)s")
@@ -215,6 +228,8 @@ def _arguments() -> argparse.Namespace:
     args = parser.parse_args()
     if (args.system is not None and not args.chat) or args.batch_size < 1:
         parser.error("--system needs --chat, and --batch_size is at least 1")
+    if args.raw and (args.chat or args.prompts or sys.stdout.isatty()):
+        parser.error("--raw takes one plain prompt, and writes to a file or a pipe")
     return args
 
 
@@ -229,13 +244,16 @@ def main() -> None:
         compiler = find_compiler(device) if args.compile == "true" or (args.compile == "auto" and pays) else None
         history = [] if args.system is None else [{"role": "system", "content": args.system}]
 
-        def answer(texts: list[str]) -> list[str]:
+        def answer(texts: list[Any]) -> list[str]:
             rows: list[Prompt] = [[*history, {"role": "user", "content": t}] if args.chat else t for t in texts]
             times = [time.perf_counter()]
 
-            def on_text(_: int, text: str) -> None:
+            def on_text(_: int, text: Any) -> None:
                 times.append(time.perf_counter())
-                if not prompts:
+                if args.raw:
+                    sys.stdout.buffer.write(text)
+                    sys.stdout.buffer.flush()
+                elif not prompts:
                     print(printable(text) if sys.stdout.isatty() else text, end="", flush=True)
 
             options = args.max_new_tokens, args.temperature, args.top_k, args.top_p, args.seed, args.stop
@@ -251,6 +269,8 @@ def main() -> None:
             for batch in (prompts[i : i + args.batch_size] for i in range(0, len(prompts), args.batch_size)):
                 for prompt, text in zip(batch, answer(batch), strict=True):
                     print(json.dumps({"prompt": prompt, "completion": text}, ensure_ascii=False), flush=True)
+        elif args.raw:
+            answer([sys.stdin.buffer.read() if args.prompt is None else os.fsencode(args.prompt)])
         elif args.prompt is not None:
             answer([decode_text(os.fsencode(args.prompt), "--prompt")])
         elif not args.chat:

@@ -8,7 +8,7 @@ from typing import Any
 from config import Config, model_config
 from convert_weights import Weights, open_config, open_weights
 from data import Corpus, load_corpus
-from model import PRESETS, LlamaConfig
+from model import PRESETS, ModelConfig
 from tokenizer import Tokenizer, load_tokenizer
 
 
@@ -16,7 +16,7 @@ from tokenizer import Tokenizer, load_tokenizer
 class Inputs:
     initial: Weights | None
     tokenizer: Tokenizer
-    shape: LlamaConfig
+    shape: ModelConfig
     train: Corpus
     val: Corpus
     steps: int
@@ -45,7 +45,7 @@ def open_inputs(config: Config) -> Inputs:
     return Inputs(initial, tokenizer, shape, train, val, steps)
 
 
-def planned_shape(config: Config) -> LlamaConfig:
+def planned_shape(config: Config) -> ModelConfig:
     """The model's shape, from as few files as will tell it."""
     if not config.model.preset:
         return model_config(config, 0, open_config(config.model.init))
@@ -55,7 +55,8 @@ def planned_shape(config: Config) -> LlamaConfig:
 
 def load_text(config: Config, tokenizer: Tokenizer) -> tuple[Corpus, Corpus]:
     d = config.data
-    load = partial(load_corpus, tokenizer=tokenizer, seq_len=d.seq_len, text_field=d.text_field, cache_dir=d.cache_dir)
+    field = None if d.raw else d.text_field
+    load = partial(load_corpus, tokenizer=tokenizer, seq_len=d.seq_len, text_field=field, cache_dir=d.cache_dir)
     train, val = (load(d.train), load(d.val)) if d.val else load(d.train).split(d.val_fraction or 0)
     if len(train) < config.train.batch_size:
         raise ValueError(

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from config import Config
 from loss import LOGITS_PER_CHUNK
-from model import Block, Llama
+from model import Block, Model
 from optim import create_state, local, parameter_groups
 
 MB = 2**20
@@ -34,7 +34,7 @@ def _state_bytes(group: dict[str, Any], make_optimizer: MakeOptimizer) -> float:
     return total
 
 
-def estimate(config: Config, model: Llama, device: torch.device, ranks: int, make_optimizer: MakeOptimizer) -> dict[str, float]:
+def estimate(config: Config, model: Model, device: torch.device, ranks: int, make_optimizer: MakeOptimizer) -> dict[str, float]:
     """Bytes on one rank, by purpose, for a model on the meta device. "peak" is less than their sum."""
     settings, width = config.train, model.compute_dtype.itemsize
     shards, groups = settings.shard_size or ranks, parameter_groups(model, config.optim.weight_decay)
@@ -75,7 +75,7 @@ def estimate(config: Config, model: Llama, device: torch.device, ranks: int, mak
     return parts | {"peak": fixed + passing}
 
 
-def report(config: Config, model: Llama, device: torch.device, ranks: int, make_optimizer: MakeOptimizer) -> str:
+def report(config: Config, model: Model, device: torch.device, ranks: int, make_optimizer: MakeOptimizer) -> str:
     count = sum(p.numel() for p in model.parameters())
     lines = [f"{count:,} parameters on {ranks} × {device.type}. Estimated memory per rank:"]
     for name, size in estimate(config, model, device, ranks, make_optimizer).items():

@@ -1,4 +1,4 @@
-"""Llama (arXiv 2302.13971, 2407.21783): RMSNorm, rotary positions, grouped-query attention, SwiGLU.
+"""Llama (arXiv 2302.13971) and MEGABYTE (arXiv 2305.07185), from the same blocks: RMSNorm, RoPE, GQA, SwiGLU.
 
     model = Llama(LlamaConfig(vocab_size=257, dim=64, n_layers=2, n_heads=4))
     logits = model(torch.tensor([[72, 105]]))  # (batch, time, vocab)
@@ -12,7 +12,8 @@ import math
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -43,6 +44,8 @@ class LlamaConfig:
     rope_scaling: RopeScaling | None = None
     norm_eps: float = 1e-5
     tie_embeddings: bool = False
+    arch: ClassVar[str] = "llama"
+    patch_size: ClassVar[int] = 1
 
     def __post_init__(self) -> None:
         if min(self.dim, self.n_layers, self.n_heads) < 1:
@@ -61,11 +64,48 @@ class LlamaConfig:
         return f"{self.n_layers} layers of width {self.dim}, {self.n_heads} heads, vocabulary {self.vocab_size:,}"
 
 
+@dataclass
+class MegabyteConfig:
+    vocab_size: int
+    patch_size: int
+    dim: int  # of the global model for each byte, so that it is patch_size · dim wide
+    n_layers: int
+    n_heads: int
+    local_dim: int
+    local_layers: int
+    local_heads: int
+    n_kv_heads: int = 0  # 0 is derived, as in LlamaConfig
+    local_kv_heads: int = 0
+    ffn_dim: int = 0
+    local_ffn_dim: int = 0
+    max_seq_len: int = 8192
+    rope_theta: float = 10_000.0
+    norm_eps: float = 1e-5
+    arch: ClassVar[str] = "megabyte"
+    tie_embeddings: ClassVar[bool] = True
+
+    def __post_init__(self) -> None:
+        self.levels()  # checks the shapes
+
+    def levels(self) -> tuple[LlamaConfig, LlamaConfig]:
+        """The global model's shape and the local model's."""
+        level = partial(LlamaConfig, 0, rope_theta=self.rope_theta, norm_eps=self.norm_eps)
+        return (
+            level(self.patch_size * self.dim, self.n_layers, self.n_heads, self.n_kv_heads, self.ffn_dim),
+            level(self.local_dim, self.local_layers, self.local_heads, self.local_kv_heads, self.local_ffn_dim),
+        )
+
+    def describe(self) -> str:
+        outer = f"{self.n_layers} global layers of width {self.patch_size} × {self.dim}"
+        return f"{outer}, {self.local_layers} local layers of width {self.local_dim}"
+
+
+ModelConfig = LlamaConfig | MegabyteConfig
 _LLAMA2_7B = LlamaConfig(32000, 4096, 32, 32, 32, 11008, max_seq_len=4096)
 _LLAMA3_8B = LlamaConfig(128256, 4096, 32, 32, 8, 14336, max_seq_len=8192, rope_theta=5e5)
 _LLAMA3_70B = LlamaConfig(128256, 8192, 80, 64, 8, 28672, max_seq_len=8192, rope_theta=5e5)
 _LLAMA32 = replace(_LLAMA3_8B, ffn_dim=8192, max_seq_len=131072, rope_scaling=RopeScaling(32), tie_embeddings=True)
-PRESETS = {
+PRESETS: dict[str, ModelConfig] = {
     # Positional fields: vocabulary, width, layers, heads, KV heads, feed-forward width.
     # A vocabulary of 0 is for the user to fill in from their tokenizer.
     "tiny": LlamaConfig(0, 128, 4, 4, 2, 384),
@@ -82,6 +122,10 @@ PRESETS = {
     "llama3.2-1b": replace(_LLAMA32, dim=2048, n_layers=16, head_dim=64),
     "llama3.2-3b": replace(_LLAMA32, dim=3072, n_layers=28, n_heads=24),
     "llama3.3-70b": replace(_LLAMA3_70B, max_seq_len=131072, rope_scaling=RopeScaling(8)),
+    # Vocabulary and patch size; then width, layers and heads of the global model, and of the local one.
+    "megabyte-tiny": MegabyteConfig(0, 4, 32, 2, 4, 96, 2, 2),
+    "megabyte-mini": MegabyteConfig(0, 8, 48, 6, 6, 192, 3, 3),
+    "megabyte-small": MegabyteConfig(0, 8, 48, 24, 16, 384, 12, 16),
 }
 
 
@@ -140,6 +184,7 @@ class Places(NamedTuple):
     sin: Tensor
     mask: Tensor | None = None  # (batch, 1, time, keys): who may see whom; None is causal
     slots: Tensor | None = None  # (time,): where in the cache they go
+    packing: tuple[Tensor, Tensor] | None = None  # (examples, time) places in one packed row, and the way back
 
 
 class KVCache:
@@ -178,16 +223,20 @@ class Attention(nn.Module):
         batch, time, _ = x.shape
         q, k, v = (proj(x).view(batch, time, -1, self.head_dim) for proj in (self.q_proj, self.k_proj, self.v_proj))
         q, k = rotate(q, places.cos, places.sin), rotate(k, places.cos, places.sin)
+        if places.packing:  # each example gets its own row again, so attention is block-diagonal without a mask
+            q, k, v = (F.embedding(places.packing[0], t[0].flatten(1)).unflatten(2, (-1, self.head_dim)) for t in (q, k, v))
         q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)  # (batch, heads, time, head_dim)
         if cache is not None:
             keys, values = cache
             keys[:, :, places.slots], values[:, :, places.slots] = k, v
             k, v = keys, values
-        if time == 1:  # the heads that share a KV head pose as a short sequence, so that the cache is read once
+        if cache is not None and time == 1:  # the heads that share a KV head pose as a short sequence, so that the cache is read once
             y = F.scaled_dot_product_attention(q.reshape(batch, k.shape[1], -1, self.head_dim), k, v, places.mask)
         else:
             y = F.scaled_dot_product_attention(q, k, v, places.mask, is_causal=places.mask is None, enable_gqa=True)
             y = y.transpose(1, 2)
+        if places.packing:
+            y = F.embedding(places.packing[1], y.flatten(2).flatten(0, 1))
         return self.o_proj(y.reshape(batch, time, -1))
 
 
@@ -223,33 +272,54 @@ class Block(nn.Module):
         return kept if is_compiled else kept + 4 * q.in_features + 2 * up.out_features
 
 
-class Llama(nn.Module):
-    def __init__(self, config: LlamaConfig, compute_dtype: torch.dtype = torch.float32) -> None:
+Head = Callable[[Tensor, Tensor], Tensor]
+
+
+class Transformer(nn.Module):
+    """Causal blocks and a last norm: vectors in, vectors out."""
+
+    def __init__(self, config: LlamaConfig) -> None:
         super().__init__()
-        self.config, self.compute_dtype = config, compute_dtype
-        self.embed_tokens = nn.Embedding(config.vocab_size, config.dim)
+        self.config = config
         self.layers = nn.ModuleList(Block(config) for _ in range(config.n_layers))
         self.norm = RMSNorm(config.dim, config.norm_eps)
+
+    def transform(self, x: Tensor, cache: KVCache | None = None, kept: Tensor | None = None) -> Tensor:
+        """(batch, time, dim) to the same. With `kept`, flat indices, only those tokens go on, packed in one row."""
+        positions, mask, slots, packing = torch.arange(x.shape[1], device=x.device), None, None, None
+        if cache is not None:
+            positions, mask, slots = cache.advance(x.shape[1])
+        if kept is not None:
+            places_in_row = torch.searchsorted(kept, torch.arange(x.shape[0] * x.shape[1], device=x.device))
+            packing = places_in_row.clamp(max=len(kept) - 1).view(x.shape[:2]), kept
+            x, positions = F.embedding(kept[None], x.flatten(0, 1)), kept % x.shape[1]
+        angles = rope_angles(self.config, positions)
+        places = Places(angles.cos(), angles.sin(), mask, slots, packing)
+        for i, block in enumerate(self.layers):
+            x = block(x, places, cache.layers[i] if cache else None)
+        return self.norm(x)
+
+    def block_flops(self, length: int) -> int:
+        """For one token, forward and backward, as in PaLM's MFU (arXiv 2204.02311): 6 a weight, plus attention."""
+        c, weights = self.config, sum(p.numel() for p in self.layers.parameters() if p.ndim == 2)
+        return 6 * weights + 12 * c.n_layers * c.n_heads * c.head_dim * length
+
+
+class Llama(Transformer):
+    def __init__(self, config: LlamaConfig, compute_dtype: torch.dtype = torch.float32) -> None:
+        super().__init__(config)
+        self.compute_dtype = compute_dtype
+        self.embed_tokens = nn.Embedding(config.vocab_size, config.dim)
         # A tied head has no parameter of its own, so no amount of moving or sharding can untie it.
         self.lm_head = None if config.tie_embeddings else Linear(config.dim, config.vocab_size)
 
-    def forward(
-        self, tokens: Tensor, cache: KVCache | None = None, head: Callable[[Tensor, Tensor], Tensor] = linear
-    ) -> Tensor:
-        """head(hidden states, output weight) for (batch, time) tokens: by default, the logits.
+    def forward(self, tokens: Tensor, cache: KVCache | None = None, head: Head = linear, kept: Tensor | None = None) -> Tensor:
+        """head(hidden states, output weight) for (batch, time) tokens: by default, the logits of each next token.
 
-        Training passes a loss as `head`, so that the logits never exist all at once.
+        Training passes a loss as `head`, so that the logits never exist all at once. It may also pass `kept`, the
+        flat indices of the tokens that are not padding on the right; the hidden states are then those of `kept`.
         """
-        if cache is None:
-            positions, mask, slots = torch.arange(tokens.shape[1], device=tokens.device), None, None
-        else:
-            positions, mask, slots = cache.advance(tokens.shape[1])
-        angles = rope_angles(self.config, positions)
-        places = Places(angles.cos(), angles.sin(), mask, slots)
-        x = self.embed_tokens(tokens).to(self.compute_dtype)  # (batch, time, dim)
-        for i, block in enumerate(self.layers):
-            x = block(x, places, cache.layers[i] if cache else None)
-        return head(self.norm(x), self.head_weight)
+        return head(self.transform(self.embed_tokens(tokens).to(self.compute_dtype), cache, kept), self.head_weight)
 
     @property
     def head_weight(self) -> Tensor:
@@ -258,23 +328,114 @@ class Llama(nn.Module):
     def new_cache(self, padding: Tensor, capacity: int) -> KVCache:
         return KVCache(self.config, padding, capacity, self.compute_dtype)
 
-    def initial_weight(self, name: str, seed: int, device: torch.device) -> Tensor:
-        """The whole of one fresh parameter. It depends on the name and seed alone, not on how the model is sharded."""
-        shape = self.get_parameter(name).shape
-        if len(shape) == 1:
-            return torch.ones(shape, device=device)
-        std = math.sqrt(2 / (5 * self.config.dim))
-        if name.endswith(("o_proj.weight", "down_proj.weight")):  # these all add up in the residual stream
-            std /= math.sqrt(2 * self.config.n_layers)
-        generator = torch.Generator(device).manual_seed(zlib.crc32(f"{seed} {name}".encode()))
-        return torch.empty(shape, device=device).normal_(0, std, generator=generator)
-
     def block_tokens(self, seq_len: int) -> dict[Any, int]:
         """Each block, and the number of tokens that it sees for one sequence."""
         return dict.fromkeys(self.layers, seq_len)
 
-    def flops_per_token(self, seq_len: int) -> int:
-        """Forward and backward, counted as in PaLM's MFU (arXiv 2204.02311): 6 for each weight, plus attention."""
-        c = self.config
-        weights = sum(p.numel() for p in self.layers.parameters() if p.ndim == 2) + c.vocab_size * c.dim
-        return 6 * weights + 12 * c.n_layers * c.n_heads * c.head_dim * seq_len
+    def flops_per_token(self, seq_len: int) -> float:
+        return self.block_flops(seq_len) + 6 * self.head_weight.numel()
+
+
+@dataclass
+class PatchCache:
+    global_cache: KVCache  # one slot for each patch
+    local_cache: KVCache  # the slots of the patch that is still open
+    open_patch: Tensor  # (batch, under patch_size): its bytes so far
+    slices: Tensor  # (batch, patch_size, local_dim): what the global model said about it
+    length: int = 0
+
+
+class Megabyte(nn.Module):
+    """A global model reads patches of bytes and tells a small local model, which spells out each patch."""
+
+    def __init__(self, config: MegabyteConfig, compute_dtype: torch.dtype = torch.float32) -> None:
+        super().__init__()
+        self.config, self.compute_dtype = config, compute_dtype
+        self.global_embed = nn.Embedding(config.vocab_size, config.dim)
+        self.position_embed = nn.Embedding(config.max_seq_len, config.dim)
+        self.local_embed = nn.Embedding(config.vocab_size, config.local_dim)
+        self.global_pad = nn.Parameter(torch.randn(config.patch_size * config.dim))
+        self.local_pad = nn.Parameter(torch.randn(config.local_dim))
+        self.global_model, self.local_model = map(Transformer, config.levels())
+        self.slice_proj = Linear(config.dim, config.local_dim)
+
+    def global_slices(self, patches: Tensor, start: int, cache: KVCache | None) -> Tensor:
+        """For each byte of the patches after `patches`, which begin at byte `start`, its slice of the global output."""
+        size, (batch, length) = self.config.patch_size, patches.shape
+        padding = 0 if cache is None else cache.padding * size  # (batch, 1)
+        positions = torch.arange(start, start + length, device=patches.device) - padding
+        x = self.global_embed(patches) + self.position_embed(positions.clamp(min=0))
+        x = x.view(batch, length // size, size * self.config.dim)
+        if cache is None or cache.length == 0:  # shift by one patch, so that no patch hears of itself
+            x, start = F.pad(x, (0, 0, 1, 0)), -size
+        is_first = start + size * torch.arange(1, x.shape[1] + 1, device=x.device) == padding
+        x = torch.where(is_first[..., None], self.global_pad, x).to(self.compute_dtype)
+        return self.slice_proj(self.global_model.transform(x, cache).reshape(batch, -1, self.config.dim))
+
+    def forward(self, tokens: Tensor, cache: PatchCache | None = None, head: Head = linear) -> Tensor:
+        """As for Llama: the result at t is about byte t + 1."""
+        size, (batch, count) = self.config.patch_size, tokens.shape
+        seen = cache.length if cache else 0
+        tokens = torch.cat([cache.open_patch, tokens], dim=1) if cache else tokens
+        closed, rest = tokens.shape[1] // size * size, tokens.shape[1] % size
+        slices = [cache.slices] if cache and seen else []
+        if closed or not seen:
+            slices.append(self.global_slices(tokens[:, :closed], seen - seen % size, cache.global_cache if cache else None))
+        # Shift by one byte inside each patch: the local model gets the byte before, or else its pad.
+        before = self.local_embed(F.pad(tokens, (1, size - 1 - rest))).view(batch, -1, size, self.config.local_dim)
+        before = torch.where(torch.arange(size, device=tokens.device)[:, None] == 0, self.local_pad, before)
+        x = before.to(self.compute_dtype) + torch.cat(slices, dim=1).view(before.shape)  # (batch, patches, size, dim)
+
+        def local(patches: Tensor) -> Tensor:
+            return self.local_model.transform(patches.flatten(0, 1)).reshape(batch, -1, self.config.local_dim)
+
+        if cache is None:
+            return head(local(x)[:, 1 : count + 1], self.head_weight)
+        done = 0 if closed or not seen else seen % size + 1  # slots of the open patch that are in the cache
+        cache.local_cache.length.fill_(done)
+        hidden = self.local_model.transform(x[:, -1, done : rest + 1], cache.local_cache)
+        if hidden.shape[1] < count:  # a prompt, which reaches back into closed patches
+            hidden = torch.cat([local(x[:, :-1]), hidden], dim=1)
+        cache.open_patch, cache.slices, cache.length = tokens[:, closed:], slices[-1][:, -size:], seen + count
+        return head(hidden[:, -count:], self.head_weight)
+
+    @property
+    def head_weight(self) -> Tensor:
+        return self.local_embed.weight
+
+    def new_cache(self, padding: Tensor, capacity: int) -> PatchCache:
+        """`padding` must be whole patches."""
+        size, empty = self.config.patch_size, padding.new_zeros(len(padding), 0)
+        global_cache = KVCache(self.global_model.config, padding // size, capacity // size + 1, self.compute_dtype)
+        return PatchCache(global_cache, KVCache(self.local_model.config, padding * 0, size, self.compute_dtype), empty, empty)
+
+    def block_tokens(self, seq_len: int) -> dict[Any, int]:
+        patches = seq_len // self.config.patch_size + 1
+        return dict.fromkeys(self.global_model.layers, patches) | dict.fromkeys(self.local_model.layers, patches * self.config.patch_size)
+
+    def flops_per_token(self, seq_len: int) -> float:
+        size, patches = self.config.patch_size, seq_len // self.config.patch_size + 1
+        per_byte = self.local_model.block_flops(size) + 6 * self.slice_proj.weight.numel()
+        return patches * (self.global_model.block_flops(patches) + size * per_byte) / seq_len + 6 * self.head_weight.numel()
+
+
+Model = Llama | Megabyte
+
+
+def build(config: ModelConfig, compute_dtype: torch.dtype = torch.float32) -> Model:
+    return Llama(config, compute_dtype) if isinstance(config, LlamaConfig) else Megabyte(config, compute_dtype)
+
+
+def initial_weight(model: Model, name: str, seed: int, device: torch.device) -> Tensor:
+    """The whole of one fresh parameter. It depends on the name and the seed alone, not on how the model is sharded."""
+    shape = model.get_parameter(name).shape
+    if name.endswith("norm.weight"):
+        return torch.ones(shape, device=device)
+    std = math.sqrt(2 / (5 * shape[-1]))
+    if name.endswith(("o_proj.weight", "down_proj.weight")):  # these all add up in the residual stream
+        stack: Any = model.get_submodule(name.partition("layers.")[0].rstrip("."))
+        std = math.sqrt(2 / (5 * shape[0]) / (2 * stack.config.n_layers))
+    elif name == "position_embed.weight":
+        std = 0
+    generator = torch.Generator(device).manual_seed(zlib.crc32(f"{seed} {name}".encode()))
+    return torch.empty(shape, device=device).normal_(0, std, generator=generator)

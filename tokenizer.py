@@ -125,9 +125,9 @@ class Tokenizer:
 class TextStream:
     """Decodes one id at a time, and holds back the bytes of a character until it is whole."""
 
-    def __init__(self, tokenizer: Tokenizer, continues: bool) -> None:
+    def __init__(self, tokenizer: Tokenizer, continues: bool, encoding: str = "utf-8") -> None:
         self.pieces, self.drop_space = tokenizer.pieces, tokenizer.adds_space and not continues
-        self.decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self.decoder = codecs.getincrementaldecoder(encoding)("replace")
 
     def add(self, token: int) -> str:
         piece = self.pieces[token]

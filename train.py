@@ -38,7 +38,7 @@ from hardware import Compiler, World
 from inputs import Inputs, open_inputs, planned_shape
 from loss import summed_cross_entropy
 from metrics import Metrics
-from model import Block, Llama, LlamaConfig
+from model import Block, Model, ModelConfig, initial_weight
 from optim import Sophia, build_optimizer, local, lr_factor, parameter_groups, step_in_backward
 from run_folder import RunFolder, claim
 from tokenizer import Tokenizer
@@ -59,7 +59,7 @@ class Run:
 
     config: Config
     world: World
-    model: Llama
+    model: Model
     optimizer: Optimizer
     tokenizer: Tokenizer
     train_data: Corpus
@@ -226,7 +226,7 @@ def choose_step(run: Run) -> Step:
     return partial(sophia_step, run, run.optimizer, step) if isinstance(run.optimizer, Sophia) else step
 
 
-def meta_model(config: Config, shape: LlamaConfig, device: torch.device) -> Llama:
+def meta_model(config: Config, shape: ModelConfig, device: torch.device) -> Model:
     """The model with its shapes and dtypes, and no memory yet."""
     stored, computed = hardware.training_dtypes(config.train.dtype, device)
     return skeleton(shape, stored, computed, config.quant.mode, matmuls=config.quant.matmuls, device=device)
@@ -238,7 +238,7 @@ def keep_only_products(_context: Any, operator: Any, *_args: Any, **_kwargs: Any
     return CheckpointPolicy.MUST_SAVE if is_costly else CheckpointPolicy.PREFER_RECOMPUTE
 
 
-def materialize(model: Llama, config: Config, world: World, compiler: Compiler | None) -> None:
+def materialize(model: Model, config: Config, world: World, compiler: Compiler | None, has_any_length: bool = False) -> None:
     """Recompute, compile, shard, and only then allocate, so that no rank ever holds the whole model."""
     blocks = [module for module in model.modules() if isinstance(module, Block)]
     for block in blocks:  # wrapping `forward`, and not the module, keeps the parameters' names clean
@@ -248,7 +248,7 @@ def materialize(model: Llama, config: Config, world: World, compiler: Compiler |
             keep = partial(create_selective_checkpoint_contexts, keep_only_products)
             block.forward = partial(recompute, block.forward, use_reentrant=False, context_fn=keep)  # type: ignore[method-assign]
         if compiler:
-            block.forward = compiler(block.forward)  # type: ignore[method-assign]
+            block.forward = compiler(block.forward, dynamic=has_any_length)  # type: ignore[method-assign]
     if world.size > 1:
         from torch.distributed.device_mesh import init_device_mesh
         from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
@@ -281,7 +281,7 @@ def set_up(config: Config, world: World, inputs: Inputs) -> Run:
 
 
 def initialize(run: Run, initial: Weights | None) -> None:
-    fresh = partial(run.model.initial_weight, seed=run.config.train.seed, device=run.world.device)
+    fresh = partial(initial_weight, run.model, seed=run.config.train.seed, device=run.world.device)
     fill(run.model, initial.read if initial else fresh)
 
 

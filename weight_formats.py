@@ -15,7 +15,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from model import LlamaConfig, RopeScaling
+from model import LlamaConfig, MegabyteConfig, ModelConfig, RopeScaling
 
 VERSION = 1  # of the config.json that we write
 HF_KEYS = {
@@ -122,17 +122,21 @@ def open_file(path: Path) -> dict[str, Stored]:
 # Hugging Face.
 
 
-def config_to_json(config: LlamaConfig) -> dict[str, Any]:
+def config_to_json(config: ModelConfig) -> dict[str, Any]:
     """In the form of transformers 4, which version 5 reads too."""
+    if isinstance(config, MegabyteConfig):
+        return {"model_type": "flatllama_megabyte", "flatllama_version": VERSION, **asdict(config)}
     scaling = config.rope_scaling and {"rope_type": "llama3", **asdict(config.rope_scaling)}
     sizes = {theirs: getattr(config, ours) for ours, theirs in HF_KEYS.items()}
     kind = {"model_type": "llama", "architectures": ["LlamaForCausalLM"], "flatllama_version": VERSION}
     return kind | sizes | {"rope_scaling": scaling, "hidden_act": "silu", "attention_bias": False, "mlp_bias": False}
 
 
-def config_from_json(document: dict[str, Any], path: Path) -> LlamaConfig:
+def config_from_json(document: dict[str, Any], path: Path) -> ModelConfig:
     if setting(document, "flatllama_version", int, path, VERSION) > VERSION:
         raise ValueError(f"{path} was written by a newer flatllama; upgrade to open it")
+    if document.get("model_type") in ("flatllama_megabyte", "flatllama_megabyte_bitnet"):
+        return MegabyteConfig(*(setting(document, field.name, field.type, path) for field in fields(MegabyteConfig)))
     if document.get("model_type") not in ("llama", "flatllama_llama_bitnet"):
         raise ValueError(f"{path}: the architecture {document.get('model_type')!r} is not implemented, only 'llama'")
     rope = setting(document, "rope_parameters", dict, path, {}) or setting(document, "rope_scaling", dict, path, {})

@@ -29,13 +29,13 @@ GGUF_NAMES = {
 
 def our_model(name: str, dtype: str) -> Any:
     from convert_weights import fill, load_model, skeleton
-    from model import PRESETS
+    from model import PRESETS, initial_weight
 
     quant = "int8" if dtype == "int8" else "none"
     if name != "8b":
         return load_model(name, "bf16", quant=quant)[0]
     model = skeleton(PRESETS["llama3-8b"], torch.bfloat16, torch.bfloat16, quant, device=DEVICE).requires_grad_(False)
-    fill(model.to_empty(device=DEVICE), partial(model.initial_weight, seed=0, device=DEVICE))
+    fill(model.to_empty(device=DEVICE), partial(initial_weight, model, seed=0, device=DEVICE))
     return model
 
 
