@@ -90,7 +90,7 @@ def _plain_errors() -> Iterator[None]:
 def training_state(model: nn.Module, optimizer: Optimizer) -> dict[str, Tensor]:
     """Everything that training changes, as plain tensors or DTensors that share memory with the originals."""
     state = {}
-    for name, parameter in model.named_parameters():
+    for name, parameter in ((name, p) for name, p in model.named_parameters() if p.requires_grad):
         for suffix, tensor in plain_tensors(local(parameter.detach())).items():
             state[f"model.{name}{suffix}"] = sharded_like(parameter, tensor)
         for key, value in optimizer.state.get(parameter, {}).items():
@@ -209,7 +209,9 @@ class _MetadataUnpickler(pickle.Unpickler):
 
     def find_class(self, module: str, name: str) -> Any:
         is_record = module in ("torch.distributed.checkpoint.metadata", "torch.distributed.checkpoint.filesystem") and (
-            re.fullmatch(r"\w*Metadata|MetadataIndex|StorageMeta|TensorProperties|_StorageInfo|_MEM_FORMAT_ENCODING", name)
+            re.fullmatch(
+                r"\w*Metadata|MetadataIndex|StorageMeta|TensorProperties|_StorageInfo|_MEM_FORMAT_ENCODING", name
+            )
         )
         is_dtype = module == "torch" and isinstance(vars(torch).get(name), torch.dtype)
         is_plain = f"{module}.{name}" in ("torch.Size", "torch.serialization._get_layout")

@@ -13,12 +13,13 @@ from types import NoneType, UnionType
 from typing import Any, get_args, get_origin
 
 from model import PRESETS, ModelConfig
-from quant import MATMULS
+from quant import MATMULS, MODES
 from tokenizer import decode_text
 
 VERSION = 1
 HEADER = "# The settings of this run, written by flatllama."
 OPTIMIZERS = ("adamw", "adamw8bit", "sophia", "muon", "bnb_adamw8bit", "bnb_paged_adamw")
+PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
 SYNONYMS = {"float32": "fp32", "bfloat16": "bf16"}
 
 
@@ -59,6 +60,9 @@ class DataSettings:
     seq_len: int = key(256, "tokens in a sequence", least=1)
     shuffle: bool = key(True, "a fresh order in each epoch, or else file order")
     text_field: str = key("text", "the field of a JSON or Parquet row that holds the text")
+    prompt_field: str = key("", "for examples in a layout that is not recognised: the column of the prompt")
+    response_field: str = key("", "and the column of the response")
+    pack: bool | None = key(None, "compute on examples without their padding; on, except under privacy or MEGABYTE")
     raw: bool = key(False, "read every file as bytes, unchanged; needs the bytes tokenizer")
     cache_dir: str = key("", "where tokens are kept; ~/.cache/flatllama if empty")
 
@@ -101,7 +105,9 @@ class OptimSettings:
     betas: list[float] | None = key(None, "0.9 0.95, or 0.965 0.99 for sophia", below=1)
     eps: float = key(1e-8, "Adam's epsilon")
     weight_decay: float = key(0.1, "for matrices; norms never decay")
-    clip: float | None = key(None, "the largest global gradient norm, and 0 is off; 1, or 0 with in_backward")
+    clip: float | None = key(
+        None, "the largest global gradient norm, and 0 is off; 1, or 0 with in_backward or privacy"
+    )
     in_backward: bool = key(False, "apply and free each gradient as soon as it exists")
     momentum: float = key(0.95, "for muon, and for a named class that has one", below=1)
     rho: float = key(0.04, "for sophia: a larger one clips fewer coordinates")
@@ -125,6 +131,29 @@ class QuantSettings:
 
 
 @dataclass
+class LoraSettings:
+    rank: int = key(0, "0 is off: all the weights train")
+    alpha: float | None = key(None, "the adapter is scaled by alpha / rank; twice the rank", least=1e-9)
+    dropout: float = key(0.0, "on the adapters' inputs", below=1)
+    targets: list[str] | None = key(None, "which projections get adapters; all seven")
+    init: str = key("", "an adapter to continue, which then sets rank, alpha and targets")
+
+
+@dataclass
+class PrivacySettings:
+    epsilon: float | None = key(None, "the privacy budget; this or noise_multiplier turns DP-SGD on", least=1e-9)
+    noise_multiplier: float | None = key(
+        None, "the noise's deviation over clip; the least that keeps epsilon", least=0.1
+    )
+    delta: float = key(1e-5, "the chance that the guarantee fails; keep it below 1 / examples", least=1e-300, below=1)
+    clip: float = key(1.0, "the largest gradient norm of one example", least=1e-9)
+
+    @property
+    def is_on(self) -> bool:
+        return bool(self.epsilon or self.noise_multiplier)
+
+
+@dataclass
 class Config:
     model: ModelSettings = field(default_factory=ModelSettings)
     data: DataSettings = field(default_factory=DataSettings)
@@ -132,6 +161,12 @@ class Config:
     optim: OptimSettings = field(default_factory=OptimSettings)
     schedule: ScheduleSettings = field(default_factory=ScheduleSettings)
     quant: QuantSettings = field(default_factory=QuantSettings)
+    lora: LoraSettings = field(default_factory=LoraSettings)
+    privacy: PrivacySettings = field(default_factory=PrivacySettings)
+
+    def shard_count(self, ranks: int) -> int:
+        """How many ranks share one copy of the model. Clipping needs whole gradients, so a private run replicates."""
+        return 1 if self.privacy.is_on else self.train.shard_size or ranks
 
     def flat(self) -> dict[str, Any]:
         return {f"{section}.{name}": value for section, keys in asdict(self).items() for name, value in keys.items()}
@@ -248,7 +283,9 @@ def parse(arguments: list[str]) -> Config:
             raise ValueError(f"{argument}: expected --config FILE or --section.key VALUE")
     for name, values in typed.items():
         if (not values and (name in KEYS or name == "config")) or (name == "config" and values[1:]):
-            raise ValueError(f"--{name} needs one value" + " (true or false)" * (name in KEYS and "bool" in str(KEYS[name].type)))
+            raise ValueError(
+                f"--{name} needs one value" + " (true or false)" * (name in KEYS and "bool" in str(KEYS[name].type))
+            )
     config, path = Config(), Path(typed.pop("config", [""])[0])
     for name, value in _read_toml(path) if path.name else ():
         _set(config, name, value, str(path), is_typed=False)
@@ -264,16 +301,22 @@ def parse(arguments: list[str]) -> Config:
     return config
 
 
-RIVALS = [("train.steps", "train.epochs"), ("data.val", "data.val_fraction"), ("model.init", "model.preset")]
+RIVALS = [("train.steps", "train.epochs"), ("data.val", "data.val_fraction"), ("model.init", "model.preset"),
+          ("privacy.epsilon", "privacy.noise_multiplier")]  # fmt: skip
 
 
 def resolve(config: Config, ranks: int) -> None:
     """Fill in the defaults that depend on other keys, then refuse what cannot work, before any work is done."""
     data, train, optim, quant = config.data, config.train, config.optim, config.quant
+    lora, is_private = config.lora, config.privacy.is_on
+    if lora.rank and not lora.init:
+        lora.alpha, lora.targets = lora.alpha or 2.0 * lora.rank, lora.targets or list(PROJECTIONS)
+    if (lora.rank or lora.init) and quant.mode == "int8_weights" and quant.matmuls is None:
+        quant.matmuls = []  # a pretrained model's activations have outliers, and its frozen weights gain little
     if data.val_fraction is None:
-        data.val_fraction = 0.0 if data.val else 0.05
+        data.val_fraction = 0.0 if data.val or is_private else 0.05
     if optim.clip is None:
-        optim.clip = 0.0 if optim.in_backward else 1.0
+        optim.clip = 0.0 if optim.in_backward or is_private else 1.0
     optim.betas = optim.betas or ([0.965, 0.99] if optim.name == "sophia" else [0.9, 0.95])
     if not config.model.init:
         config.model.preset = config.model.preset or "tiny"
@@ -288,7 +331,17 @@ def resolve(config: Config, ranks: int) -> None:
         (data.val and data.val_fraction, "set data.val or data.val_fraction, not both"),
         (quant.matmuls is not None and quant.mode == "none", "quant.matmuls has no effect without a quant.mode"),
         ({*(quant.matmuls or ())} - {*MATMULS}, f"quant.matmuls are among {', '.join(MATMULS)}"),
-        (quant.mode == "bitnet" and "output" not in (MATMULS if quant.matmuls is None else quant.matmuls), "a BitNet needs output in quant.matmuls"),
+        (
+            quant.mode == "bitnet" and "output" not in (MATMULS if quant.matmuls is None else quant.matmuls),
+            "a BitNet needs output in quant.matmuls",
+        ),
+        (bool(data.prompt_field) != bool(data.response_field), "set both data.prompt_field and data.response_field"),
+        (data.raw and data.prompt_field, "data.raw reads no fields; remove data.prompt_field"),
+        ((lora.rank or lora.init) and not config.model.init, "LoRA adapts a trained model; set model.init"),
+        (
+            unknown := {*(lora.targets or ())} - {*PROJECTIONS},
+            f"lora.targets are among {', '.join(PROJECTIONS)}, not {min(unknown, default='')}",
+        ),
         (len(optim.betas) != 2, "optim.betas must be two numbers"),
         (config.schedule.final_lr > optim.lr, "schedule.final_lr is above optim.lr; lower it"),
         (ranks % (train.shard_size or 1), f"train.shard_size must divide the number of ranks, which is {ranks}"),
@@ -308,7 +361,17 @@ def features(config: Config, ranks: int) -> set[str]:
         "optim.clip": optim.clip,
         "gradient accumulation": 0 < train.micro_batch_size < math.ceil(train.batch_size / ranks),
         "bitsandbytes": optim.name.startswith(("bnb_", "bitsandbytes.")),
-        "sharding": ranks > 1,
+        "sharding": ranks > 1 and not config.privacy.is_on,
+        "train.shard_size": train.shard_size > 1,
+        "sophia": optim.name == "sophia",
+        "bitnet": config.quant.mode == "bitnet",
+        "an int8 weight gradient": "weight_grad"
+        in (MODES.get(config.quant.mode, ()) if config.quant.matmuls is None else config.quant.matmuls),
+        "LoRA": config.lora.rank or config.lora.init,
+        "privacy": config.privacy.is_on,
+        "data.val_fraction": config.data.val_fraction,
+        "data.pack": config.data.pack,
+        "data.shuffle = false": not config.data.shuffle,
     }
     return {name for name, is_on in flags.items() if is_on}
 
@@ -319,6 +382,14 @@ REFUSED = [
     ("optim.in_backward", "optim.clip",
      "the gradients are gone before their global norm is known. Set optim.clip = 0"),
     ("bitsandbytes", "sharding", "its optimizers cannot step FSDP's tensors. Use optim.name = adamw8bit"),
+    ("LoRA", "bitnet", "a float adapter cannot be merged into ternary weights. Train all the weights"),
+    ("privacy", "optim.in_backward", "an example's whole gradient must be known before it is clipped. Turn that off"),
+    ("privacy", "sophia", "its Hessian pass reads the examples without noise. Choose another optimizer"),
+    ("privacy", "an int8 weight gradient", "its scales are shared by examples. Set quant.matmuls to output input_grad"),
+    ("privacy", "data.val_fraction", "validation loss has no noise. Give public examples as data.val"),
+    ("privacy", "data.pack", "each example is clipped in a row of its own. Leave data.pack on auto"),
+    ("privacy", "data.shuffle = false", "the guarantee rests on random sampling. Leave data.shuffle on"),
+    ("privacy", "train.shard_size", "a private run keeps a whole model on each rank. Set it to 0"),
 ]  # fmt: skip
 
 
@@ -327,7 +398,9 @@ def model_config(config: Config, tokens: int, initial: ModelConfig | None) -> Mo
     changes = {k: v for k, v in asdict(config.model).items() if v is not None and k not in ("init", "preset", "arch")}
     shape = initial or PRESETS[config.model.preset or ""]
     if config.model.arch not in (None, shape.arch):
-        raise ValueError(f"model.arch is {config.model.arch}, but {config.model.init or config.model.preset} is a {shape.arch}")
+        raise ValueError(
+            f"model.arch is {config.model.arch}, but {config.model.init or config.model.preset} is a {shape.arch}"
+        )
     if foreign := [name for name in changes if name not in vars(shape) and changes[name] != getattr(shape, name, None)]:
         raise ValueError(f"model.{foreign[0]} does not apply to a {shape.arch}; remove it, or change model.arch")
     if initial:

@@ -14,7 +14,8 @@ CHAT_TEMPLATES = {
         "{% set has_system = messages[0].role == 'system' %}"
         "{% for m in (messages[1:] if has_system else messages) %}"
         "{% if m.role == 'assistant' %}{{ ' ' + m.content | trim + ' EOS' }}{% else %}"
-        "{% set system = '<<SYS>>\\n' + messages[0].content + '\\n<</SYS>>\\n\\n' if has_system and loop.first else '' %}"
+        "{% set system = '<<SYS>>\\n' + messages[0].content + '\\n<</SYS>>\\n\\n'"
+        " if has_system and loop.first else '' %}"
         "{{ 'BOS[INST] ' + (system + m.content) | trim + ' [/INST]' }}{% endif %}{% endfor %}"
     ),
     "llama3": (
@@ -44,7 +45,8 @@ def _byte_pairs(tokenizer: Tokenizer) -> dict[str, Any]:
 
 def _protobuf_fields(message: bytes) -> dict[int, list[Any]]:
     """Field number -> values. SentencePiece has no call that tells a model's type or its normalizer."""
-    fields, position = defaultdict(list), 0
+    fields: dict[int, list[Any]] = defaultdict(list)
+    position = 0
 
     def varint() -> int:
         nonlocal position
@@ -134,5 +136,7 @@ def tokenizer_files(tokenizer: Tokenizer) -> dict[str, bytes]:
     generation |= json.loads(files.get("generation_config.json", b"{}"))
     return files | {
         "tokenizer_config.json": json.dumps(settings, indent=2).encode(),
-        "generation_config.json": json.dumps(generation | {"eos_token_id": sorted(tokenizer.stop_ids)}, indent=2).encode(),
+        "generation_config.json": json.dumps(
+            generation | {"eos_token_id": sorted(tokenizer.stop_ids)}, indent=2
+        ).encode(),
     }

@@ -2,8 +2,8 @@
 
     python convert_weights.py SRC DST [--dtype bf16]
 
-SRC is a Hugging Face folder or hub name, a Meta folder, a run's folder or one of its checkpoints. DST becomes a
-Hugging Face folder.
+SRC is a Hugging Face folder or hub name, a Meta folder, a PEFT adapter, a run's folder or one of its checkpoints.
+DST becomes a Hugging Face folder.
 """
 
 import argparse
@@ -14,7 +14,7 @@ import shutil
 import sys
 import zlib
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -25,6 +25,7 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 import checkpoint
+import lora
 import quant
 from convert_tokenizer import tokenizer_files
 from hardware import DTYPES, choose_device, clear_errors, compute_dtype
@@ -32,7 +33,20 @@ from metrics import require
 from model import Model, ModelConfig, build
 from optim import local
 from tokenizer import Tokenizer, load_tokenizer
-from weight_formats import Stored, config_from_json, config_to_json, hugging_face_tensors, meta_model, read_json
+from weight_formats import (
+    ADAPTER_CONFIG,
+    OUR_ADAPTER_FILE,
+    VERSION,
+    Adapter,
+    Stored,
+    adapter_to_json,
+    config_from_json,
+    config_to_json,
+    hugging_face_tensors,
+    meta_model,
+    read_adapter,
+    read_json,
+)
 
 SHARD_BYTES = 2 * 2**30
 
@@ -42,7 +56,9 @@ def skeleton(config: ModelConfig, stored: torch.dtype, computed: torch.dtype, mo
     with torch.device("meta"):
         model = build(config, computed).to(stored)
     if mode != "none":
-        quant.convert(model, mode, gather_dtype=computed if computed.itemsize == 2 else None, norm_eps=config.norm_eps, **options)
+        quant.convert(
+            model, mode, gather_dtype=computed if computed.itemsize == 2 else None, norm_eps=config.norm_eps, **options
+        )
     return model
 
 
@@ -64,7 +80,9 @@ class Weights:
 
     def __post_init__(self) -> None:
         if self.config.n_layers > len(self.tensors):
-            raise ValueError(f"{self.folder}: {len(self.tensors)} tensors are too few for {self.config.n_layers} layers")
+            raise ValueError(
+                f"{self.folder}: {len(self.tensors)} tensors are too few for {self.config.n_layers} layers"
+            )
         model = skeleton(self.config, torch.float32, torch.float32, "bitnet" if self.is_bitnet else "none")
         wanted = {name: p.shape for name, p in model.named_parameters()}
         for name in wanted:
@@ -88,7 +106,7 @@ class Weights:
         return self.tensors[name].read()
 
     @property
-    def dtype(self) -> torch.dtype:
+    def dtype(self) -> Any:
         return next(iter(self.tensors.values())).dtype
 
     @property
@@ -122,22 +140,79 @@ def _download(name: str, only_config: bool = False) -> Path:
         if only_config:
             return Path(download(allow_patterns=["config.json"]))
         folder = Path(download(allow_patterns=["*.json", "*.jinja", "tokenizer.model", "*model*.safetensors"]))
-        return folder if any(folder.glob("*.safetensors")) else Path(download(allow_patterns=["pytorch_model*.bin"]))
+        return (
+            folder
+            if any(folder.glob("*.safetensors"))
+            else Path(download(allow_patterns=["pytorch_model*.bin", "adapter_model.bin"]))
+        )
     except Exception as error:  # the hub's client has errors of many kinds
         reason = str(error).strip().partition("\n")[0]
         raise OSError(f"{name} is not a folder, and the Hugging Face hub did not serve it: {reason}") from None
 
 
-def open_weights(source: str | Path) -> Weights:
-    """Tell by its content what kind of folder `source` is, and check every name and shape in it."""
+def _locate(source: str | Path) -> Path:
+    """The folder with the tensors: for a run, its result, or else its newest whole checkpoint."""
     folder = Path(source).expanduser()
     folder = folder if folder.exists() else _download(str(source))
-    if (folder / "model" / "config.json").exists():
-        folder = folder / "model"
-    elif (folder / checkpoint.MANIFEST).exists():
+    for result in (folder / "model" / "config.json", folder / "adapter" / ADAPTER_CONFIG):
+        if result.exists():
+            return result.parent
+    if (folder / checkpoint.MANIFEST).exists():
         checkpoint.verify(folder)
-    elif newest := checkpoint.find_newest(folder):
-        folder = newest[0]
+        return folder
+    return (checkpoint.find_newest(folder) or [folder])[0]
+
+
+def open_adapter(source: str | Path) -> Adapter:
+    return _adapter_in(_locate(source))
+
+
+def _adapter_in(folder: Path) -> Adapter:
+    return read_adapter(folder, _checkpoint_tensors(folder) if (folder / checkpoint.MANIFEST).exists() else None)
+
+
+def check_adapter(adapter: Adapter, base: Weights) -> list[str]:
+    """The layers that an adapter changes, after checking that it fits them."""
+    if adapter.base_fingerprint not in (None, base.fingerprint()):
+        raise ValueError(f"{base.folder} is not the model that this adapter was trained on, which was {adapter.base}")
+    layers = list(dict.fromkeys(name.rpartition(".")[0] for name in adapter.tensors))
+    for layer in layers:
+        if f"{layer}.weight" not in base.tensors or not layer.endswith(("_proj", "lm_head")) or base.is_bitnet:
+            raise ValueError(
+                f"the adapter's {layer} cannot be merged into {base.folder}: it has no such float matrix of its own"
+            )
+        rows, columns = base.tensors[f"{layer}.weight"].shape
+        for name, shape in ((f"{layer}.lora_A", (adapter.rank, columns)), (f"{layer}.lora_B", (rows, adapter.rank))):
+            if name not in adapter.tensors or adapter.tensors[name].shape != shape:
+                raise ValueError(f"the adapter's {name} is missing, or is not of the shape {list(shape)}")
+    return layers
+
+
+def _merged(folder: Path) -> Weights:
+    adapter = _adapter_in(folder)
+    if not (base := adapter.base) or (Path(base).exists() and _locate(base).samefile(folder)):
+        raise ValueError(f"{folder / ADAPTER_CONFIG}: set base_model_name_or_path to the model that this adapts")
+    weights = open_weights(base)
+
+    def read(weight: Stored, layer: str) -> Tensor:
+        a, b = (adapter.tensors[f"{layer}.lora_{part}"].read() for part in "AB")
+        return lora.merged(weight.read(), a, b, adapter.alpha / adapter.rank)
+
+    for layer in check_adapter(adapter, weights):
+        weight = weights.tensors[f"{layer}.weight"]
+        weights.tensors[f"{layer}.weight"] = Stored(weight.shape, weight.dtype, partial(read, weight, layer))
+    if (folder / "tokenizer.json").exists():
+        weights.folder = folder
+    return weights
+
+
+def open_weights(source: str | Path) -> Weights:
+    """Tell by its content what kind of folder `source` is, and check every name and shape in it.
+
+    An adapter opens as its base model with the adapter merged in.
+    """
+    if ((folder := _locate(source)) / ADAPTER_CONFIG).exists():
+        return _merged(folder)
     if (folder / "config.json").exists():
         config = config_from_json(document := read_json(folder / "config.json"), folder / "config.json")
         tensors = (_checkpoint_tensors if (folder / checkpoint.MANIFEST).exists() else hugging_face_tensors)(folder)
@@ -174,7 +249,9 @@ def fill(model: nn.Module, read: Callable[[str], Tensor]) -> None:
         rows.copy_(read(name)[start : start + len(rows)])
 
 
-def load_model(source: str | Path, dtype: str = "auto", device: str = "auto", quant: str = "none") -> tuple[Model, Tokenizer]:
+def load_model(
+    source: str | Path, dtype: str = "auto", device: str = "auto", quant: str = "none"
+) -> tuple[Model, Tokenizer]:
     """A model for inference, and its tokenizer. By default the weights keep the dtype that they are stored in."""
     weights, place = open_weights(source), choose_device(device)
     tokenizer, stored = weights.tokenizer, DTYPES.get(dtype, weights.dtype)
@@ -186,7 +263,9 @@ def load_model(source: str | Path, dtype: str = "auto", device: str = "auto", qu
     return model.eval(), tokenizer
 
 
-def model_files(config: ModelConfig, tokenizer: Tokenizer, dtype: torch.dtype, is_bitnet: bool = False) -> dict[str, bytes]:
+def model_files(
+    config: ModelConfig, tokenizer: Tokenizer, dtype: torch.dtype, is_bitnet: bool = False
+) -> dict[str, bytes]:
     """Everything in a model's folder but the weights."""
     files = tokenizer_files(tokenizer)
     generation = json.loads(files["generation_config.json"])
@@ -212,7 +291,7 @@ def _shards(tensors: Iterable[tuple[str, Tensor]], limit: int) -> Iterator[dict[
 
 def write_folder(
     folder: Path, files: dict[str, bytes], tensors: Iterable[tuple[str, Tensor]], shard_bytes: int = SHARD_BYTES,
-    overwrite: bool = False,
+    overwrite: bool = False, stem: str = "model",
 ) -> None:  # fmt: skip
     """Write safetensors shards, one in memory at a time. The folder appears only when it is whole."""
     folder = folder.resolve()
@@ -224,14 +303,15 @@ def write_folder(
     try:
         for name, content in files.items():
             (partial / name).write_bytes(content)
-        contents, size = [], 0
+        contents: list[list[str]] = []
+        size = 0
         for shard in _shards(tensors, shard_bytes):
             save_file(shard, partial / str(len(contents)), metadata={"format": "pt"})
             contents.append(list(shard))
             size += sum(tensor.nbytes for tensor in shard.values())
-        weight_map = {}
+        weight_map: dict[str, str] = {}
         for i, names in enumerate(contents):
-            file = f"model-{i + 1:05}-of-{len(contents):05}.safetensors" if contents[1:] else "model.safetensors"
+            file = f"model-{i + 1:05}-of-{len(contents):05}.safetensors" if contents[1:] else f"{stem}.safetensors"
             shutil.copymode(partial / next(iter(files)), (partial / str(i)).rename(partial / file))
             weight_map |= dict.fromkeys(names, file)
         if contents[1:]:
@@ -267,6 +347,23 @@ def export(
     write_folder(folder, files, tensors(), shard_bytes, overwrite)
 
 
+def adapter_files(base: str, weights: Weights, tokenizer: Tokenizer, *shape: Any) -> dict[str, bytes]:
+    """Everything in an adapter's folder but its tensors. `shape` is the rank, alpha, dropout and targets."""
+    base = str(Path(base).expanduser().resolve()) if Path(base).expanduser().exists() else base
+    documents = {
+        ADAPTER_CONFIG: adapter_to_json(base, *shape),
+        OUR_ADAPTER_FILE: {"version": VERSION, "base_fingerprint": weights.fingerprint()},
+    }
+    return tokenizer_files(tokenizer) | {
+        name: json.dumps(value, indent=2).encode() for name, value in documents.items()
+    }
+
+
+def export_adapter(adapter: Adapter, files: dict[str, bytes], folder: Path) -> None:
+    tensors = ((f"base_model.model.model.{name}.weight", stored.read()) for name, stored in adapter.tensors.items())
+    write_folder(folder, files, tensors, shard_bytes=2**62, stem="adapter_model")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description="Write any model as a Hugging Face folder.")
     parser.add_argument("src", help="a Hugging Face folder or hub name, a Meta folder, a run or a checkpoint")
@@ -278,7 +375,9 @@ def main() -> None:
     args = parser.parse_args()
     with clear_errors():
         if (weights := open_weights(args.src)).is_bitnet and not args.packed:
-            raise ValueError(f"{args.src} is a BitNet, which no plain Llama can express; --packed writes our own format")
+            raise ValueError(
+                f"{args.src} is a BitNet, which no plain Llama can express; --packed writes our own format"
+            )
         export(weights, args.dst, args.dtype, args.shard_mb * 2**20, args.overwrite)
         print(f"Wrote {args.dst}", file=sys.stderr)
 

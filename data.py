@@ -25,6 +25,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from functools import cache
 from itertools import chain
 from pathlib import Path
 from typing import Any, Protocol
@@ -68,7 +69,9 @@ def find_files(sources: Sequence[str]) -> list[Path]:
             continue
         names = []
         for match in [source] if os.path.exists(source) else glob.glob(source, recursive=True):
-            names += glob.glob(os.path.join(glob.escape(match), "**"), recursive=True) if os.path.isdir(match) else [match]
+            names += (
+                glob.glob(os.path.join(glob.escape(match), "**"), recursive=True) if os.path.isdir(match) else [match]
+            )
         names.sort(key=lambda name: re.sub(r"\d+", lambda digits: digits[0].zfill(20), name))
         if not (found := [Path(name) for name in names if os.path.isfile(name)]):
             raise FileNotFoundError(f"{source}: no files there; give a file, a folder with files in it, or a glob")
@@ -88,7 +91,7 @@ def _byte_blocks(path: Path, progress: Progress) -> Iterator[bytes]:
         magic, stream = file.peek(4)[:4], file
         damage: tuple[type[Exception], ...] = (EOFError, zlib.error, gzip.BadGzipFile)
         if magic[:2] == b"\x1f\x8b":
-            stream = gzip.open(file)  # type: ignore[assignment]
+            stream = gzip.open(file)  # type: ignore[assignment]  # noqa: SIM115
         blocks = iter(lambda: stream.read(BLOCK), b"")
         if magic == b"\x28\xb5\x2f\xfd":
             zstandard = _require("zstandard", path)
@@ -114,6 +117,11 @@ def _zstd_blocks(file: io.BufferedReader, zstandard: Any) -> Iterator[bytes]:
         raise EOFError("the last frame is not whole")
 
 
+@cache
+def _note_once(text: str) -> None:
+    print(f"note: {text}", file=sys.stderr)
+
+
 def _guess_encoding(block: bytes, path: Path) -> str:
     """For the first block of a file that is more than plain ASCII."""
     if block[:4] in (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE):
@@ -127,12 +135,12 @@ def _guess_encoding(block: bytes, path: Path) -> str:
     readable = codecs.utf_8_decode(block, "replace", False)[0]
     if "\ufffd" in readable and b"\0" not in block and not re.search(b"[\x80-\xff]{4}", block):
         if block.decode(errors="ignore").isascii():
-            print(f"note: {path} is not UTF-8, so it is read as Windows-1252", file=sys.stderr)
+            _note_once(f"{path} is not UTF-8, so it is read as Windows-1252")
             return "cp1252"
     return "utf-8-sig"
 
 
-def _text_blocks(path: Path, progress: Progress) -> Iterator[str]:
+def text_blocks(path: Path, progress: Progress = int) -> Iterator[str]:
     """A file's text, whatever its compression, encoding and line ends."""
     decoder, newlines, line = None, io.IncrementalNewlineDecoder(None, translate=True), 1
     for block in chain(_byte_blocks(path, progress), [b""]):
@@ -186,7 +194,7 @@ def _json_rows(blocks: Iterator[str], path: Path) -> Iterator[tuple[str, Any]]:
     while char != ("]" if in_array else ""):
         where = f"{path}:{line}"
         if char != "{":
-            raise ValueError(f"{where}: expected a JSON object, found {text[position : position + 30] or 'the end'!r}")
+            raise ValueError(f"{where}: expected a JSON object, found {char or 'the end'!r}")
         too_long = f"{where}: this row is over {MAX_ROW_CHARS:,} characters; split it, or use a text file"
         too_deep = f"{where}: this row nests more than {MAX_NESTING} levels deep"
         try:
@@ -226,6 +234,18 @@ def _parquet_rows(path: Path, fields: list[str], progress: Progress) -> Iterator
         raise ValueError(f"{path}: this Parquet file is damaged ({error})") from None
 
 
+def read_rows(path: Path, fields: list[str], progress: Progress = int) -> Iterator[tuple[str, Any]] | None:
+    """(where, row) for JSONL, JSON or Parquet that may hold some of `fields`, or None for any other file."""
+    with path.open("rb") as file:
+        if re.match(rb"PAR1[^ -~]", file.read(5)):
+            return _parquet_rows(path, fields, progress)
+    head = next(blocks := text_blocks(path, progress))
+    # Prose may open with a bracket, so JSON is what names one of our fields in its first object, or is named as JSON.
+    names_a_field = re.match(rf'\s*(\[\s*)?\{{\s*(?=")[^}}]*?"({"|".join(map(re.escape, fields))})"\s*:', head)
+    is_json = names_a_field or re.search(r"\.(jsonl?|ndjson)(\.gz|\.zstd?)?$", path.name.lower())
+    return _json_rows(chain([head], blocks), path) if is_json else None
+
+
 def _document(where: str, row: dict[str, Any], text_field: str) -> str | np.ndarray:
     if row.get("token_ids") is not None:
         if not isinstance(ids := row["token_ids"], list) or set(map(type, ids)) - {int}:
@@ -233,7 +253,10 @@ def _document(where: str, row: dict[str, Any], text_field: str) -> str | np.ndar
         return np.array(ids)
     if text_field not in row:
         found = ", ".join(json.dumps(key) for key in list(row)[:10]) or "none"
-        raise ValueError(f'{where}: no "{text_field}" field (found {found}); set data.text_field')
+        raise ValueError(
+            f'{where}: no "{text_field}" field (found {found}); set data.text_field, '
+            "or data.prompt_field and data.response_field"
+        )
     if not isinstance(text := row[text_field], str):
         raise ValueError(f'{where}: "{text_field}" must be a string, not {str(text)[:30]}')
     if re.search("[\ud800-\udfff]", text):
@@ -258,8 +281,7 @@ def _whole_words(blocks: Iterable[str]) -> Iterator[str]:
 
 
 def read_documents(
-    path: Path, text_field: str | None = "text", progress: Content = str | bytes | np.ndarray
-Progress = int
+    path: Path, text_field: str | None = "text", progress: Progress = int
 ) -> Iterator[tuple[str, Content, bool]]:
     """(where, content, whether it ends a document). A text file is one document, and comes in several parts.
 
@@ -275,21 +297,11 @@ Progress = int
     if path.parts[-2:] == ("pydoc_data", "topics.py"):
         yield from ((str(path), text, True) for text in importlib.import_module("pydoc_data.topics").topics.values())
         return
-    with path.open("rb") as file:
-        is_parquet = re.match(rb"PAR1[^ -~]", file.read(5))
-    if is_parquet:
-        rows = _parquet_rows(path, [text_field, "token_ids"], progress)
+    if rows := read_rows(path, [text_field, "token_ids"], progress):
+        yield from ((where, _document(where, row, text_field), True) for where, row in rows)
     else:
-        blocks = _text_blocks(path, progress)
-        head = next(blocks)
-        # Prose may open with a bracket, so JSON is what names our field in its first object, or is named as JSON.
-        opens_as_rows = re.match(rf'\s*(\[\s*)?\{{\s*(?=")[^}}]*?"({re.escape(text_field)}|token_ids)"\s*:', head)
-        if not opens_as_rows and not re.search(r"\.(jsonl?|ndjson)(\.gz|\.zstd?)?$", path.name.lower()):
-            yield from ((str(path), text, False) for text in _whole_words(chain([head], blocks)))
-            yield str(path), "", True
-            return
-        rows = _json_rows(chain([head], blocks), path)
-    yield from ((where, _document(where, row, text_field), True) for where, row in rows)
+        yield from ((str(path), text, False) for text in _whole_words(text_blocks(path, progress)))
+        yield str(path), "", True
 
 
 # Documents to tokens.
@@ -299,8 +311,12 @@ def _jobs(files: list[Path], text_field: str | None) -> Iterator[list[tuple[str,
     """Lists of (where, content, opens a document, closes it), each worth a thread's while. Empty documents go."""
     job, size, is_open, done = [], 0, False, 0
     with tqdm(total=sum(f.stat().st_size for f in files), desc="tokenizing", unit="B", unit_scale=True, delay=1) as bar:
+
+        def progress(read: int) -> None:
+            bar.update(done + read - bar.n)
+
         for file in files:
-            for where, content, closes in read_documents(file, text_field, lambda read: bar.update(done + read - bar.n)):  # noqa: B023
+            for where, content, closes in read_documents(file, text_field, progress):
                 if len(content) or is_open:
                     job.append((where, content, not is_open, closes))
                     size, is_open = size + len(content), not closes
@@ -319,7 +335,11 @@ def _tokenize(files: list[Path], tokenizer: Tokenizer, text_field: str | None) -
         results = []
         for where, content, opens, closes in job:
             if not isinstance(content, np.ndarray):
-                ids = np.frombuffer(content, np.uint8) if isinstance(content, bytes) else tokenizer.encode_array(content, not opens)
+                ids = (
+                    np.frombuffer(content, np.uint8)
+                    if isinstance(content, bytes)
+                    else tokenizer.encode_array(content, not opens)
+                )
                 results.append((np.concatenate([bos[:opens], ids, eos[:closes]]), False))
             elif content.min() < 0 or content.max() >= tokenizer.vocab_size:
                 raise ValueError(

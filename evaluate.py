@@ -16,6 +16,7 @@ from tqdm import tqdm
 
 from convert_weights import load_model
 from data import IGNORE, Corpus, load_corpus, micro_batches
+from examples import Examples, holds_examples, load_examples
 from hardware import DTYPES, World, clear_errors
 from loss import summed_cross_entropy
 from model import Model
@@ -24,7 +25,12 @@ from tokenizer import Tokenizer
 
 @torch.no_grad()
 def evaluate(
-    model: Model, tokenizer: Tokenizer, data: Corpus, batch_size: int = 1, limit: int = 0, world: World | None = None
+    model: Model,
+    tokenizer: Tokenizer,
+    data: Corpus | Examples,
+    batch_size: int = 1,
+    limit: int = 0,
+    world: World | None = None,
 ) -> dict[str, float]:
     """Over all of `data`, or over `limit` evenly spaced rows of it. The ranks of `world` share the rows."""
     world, count = world or World(next(model.parameters()).device), min(limit or len(data), len(data))
@@ -54,6 +60,8 @@ def main() -> None:
     add("--seq_len", type=int, help="default: the model's context, up to 2048")
     add("--batch_size", type=int, help="default: about 4096 tokens' worth")
     add("--text_field", default="text", help="default: %(default)s")
+    add("--prompt_field", help="for examples, of which only the responses are scored")
+    add("--response_field")
     add("--raw", action="store_true", help="score the files as bytes, unchanged")
     add("--dtype", choices=["auto", *DTYPES], default="auto", help="default: as stored")
     add("--quant", choices=["none", "int8"], default="none", help="quantize the weights on loading")
@@ -65,7 +73,14 @@ def main() -> None:
         seq_len = min(context, 2048) if args.seq_len is None else args.seq_len
         if not 1 <= seq_len <= context:
             raise ValueError(f"--seq_len must be from 1 to this model's context, which is {context:,}")
-        data = load_corpus(args.data, tokenizer, seq_len, None if args.raw else args.text_field)
+        fields = tuple(filter(None, (args.prompt_field, args.response_field)))
+        if len(fields) == 1:
+            raise ValueError("give both --prompt_field and --response_field")
+        data: Corpus | Examples
+        if not args.raw and holds_examples(args.data, fields, args.text_field):
+            data = load_examples(args.data, tokenizer, seq_len, fields)
+        else:
+            data = load_corpus(args.data, tokenizer, seq_len, None if args.raw else args.text_field)
         print(json.dumps(evaluate(model, tokenizer, data, max(1, args.batch_size or 4096 // seq_len))))
 
 

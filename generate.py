@@ -110,7 +110,9 @@ def stream_tokens(
                 if slot + 1 < longest + steps:  # the first token has not waited for the compiler
                     step = step or stack.enter_context(_decode_step(model, cache, compiler))
                     logits = step(torch.tensor([[row[slot]] for row in padded], device=device))
-        rows = [row[pad : end + steps][-max(1, context // 2) :] for row, pad, end in zip(padded, padding, ends, strict=True)]
+        rows = [
+            row[pad : end + steps][-max(1, context // 2) :] for row, pad, end in zip(padded, padding, ends, strict=True)
+        ]
         count -= steps
 
 
@@ -119,7 +121,9 @@ class Continuation:
 
     def __init__(self, tokenizer: Tokenizer, prompt: Prompt, stop: Sequence[str | int] | None) -> None:
         self.is_raw = isinstance(prompt, bytes)  # then the text is Latin-1, which has a character for each byte
-        self.stream = TextStream(tokenizer, isinstance(prompt, str) and prompt != "", "latin-1" if self.is_raw else "utf-8")
+        self.stream = TextStream(
+            tokenizer, isinstance(prompt, str) and prompt != "", "latin-1" if self.is_raw else "utf-8"
+        )
         stops = [] if stop is None else [*tokenizer.stop_ids, *(tokenizer.special.get(str(s), s) for s in stop)]
         self.stop_ids, self.stop_texts = {*stops}, [text for text in stops if isinstance(text, str) and text]
         self.text, self.shown, self.done = "", 0, False
@@ -127,7 +131,9 @@ class Continuation:
     def add(self, token: int, is_last: bool) -> Any:
         """Take a token, and return the text that has become final."""
         self.done = is_last or token in self.stop_ids
-        self.text += ("" if token in self.stop_ids else self.stream.add(token)) + (self.stream.finish() if self.done else "")
+        self.text += ("" if token in self.stop_ids else self.stream.add(token)) + (
+            self.stream.finish() if self.done else ""
+        )
         if found := [at for text in self.stop_texts if (at := self.text.find(text, self.shown)) >= 0]:
             self.text, self.done = self.text[: min(found)], True
         starts = (n for text in self.stop_texts for n in range(len(text)) if self.text.endswith(text[:n]))

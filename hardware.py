@@ -51,7 +51,10 @@ def describe(device: torch.device) -> str:
 def has_fast_bf16(device: torch.device) -> bool:
     """Without instructions for it, a bf16 matmul is several times slower than an fp32 one."""
     if device.type == "cuda":
-        return not torch.cuda.is_available() or torch.cuda.get_device_capability(device) >= (8, 0)  # absent in a dry run
+        return not torch.cuda.is_available() or torch.cuda.get_device_capability(device) >= (
+            8,
+            0,
+        )  # absent in a dry run
     return device.type == "cpu" and any(map(torch.cpu.get_capabilities().get, ("amx_bf16", "avx512_bf16")))
 
 
@@ -65,7 +68,9 @@ def training_dtypes(name: str, device: torch.device) -> tuple[torch.dtype, torch
     """The dtypes for storing weights and for computing, given train.dtype."""
     if name == "bf16":
         return torch.bfloat16, compute_dtype(torch.bfloat16, device)
-    return torch.float32, torch.bfloat16 if name == "mixed" or (name == "auto" and has_fast_bf16(device)) else torch.float32
+    return torch.float32, torch.bfloat16 if name == "mixed" or (
+        name == "auto" and has_fast_bf16(device)
+    ) else torch.float32
 
 
 def find_compiler(device: torch.device) -> Compiler | None:
@@ -155,7 +160,11 @@ class World:
 
     def to_device(self, array: Any) -> torch.Tensor:
         tensor = torch.as_tensor(array)  # from pinned memory, the host does not wait for the copy
-        return tensor.pin_memory().to(self.device, non_blocking=True) if self.device.type == "cuda" else tensor.to(self.device)
+        return (
+            tensor.pin_memory().to(self.device, non_blocking=True)
+            if self.device.type == "cuda"
+            else tensor.to(self.device)
+        )
 
     def add_up(self, *values: torch.Tensor) -> list[float]:
         """Sum scalars over the ranks and bring them to the host. News of a signal rides along."""

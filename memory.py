@@ -29,15 +29,21 @@ def _state_bytes(group: dict[str, Any], make_optimizer: MakeOptimizer) -> float:
     for shape in {p.shape for p in group["params"]}:
         probe = nn.Parameter(torch.zeros(min(shape[0], 64), *shape[1:]))
         create_state(optimizer := make_optimizer([group | {"params": [probe]}]))
-        size = sum(t.nbytes for t in optimizer.state[probe].values() if torch.is_tensor(t) and t.numel() > 1 and t.shape != (256,))
+        size = sum(
+            t.nbytes
+            for t in optimizer.state[probe].values()
+            if torch.is_tensor(t) and t.numel() > 1 and t.shape != (256,)
+        )
         total += size / probe.numel() * sum(p.numel() for p in group["params"] if p.shape == shape)
     return total
 
 
-def estimate(config: Config, model: Model, device: torch.device, ranks: int, make_optimizer: MakeOptimizer) -> dict[str, float]:
+def estimate(
+    config: Config, model: Model, device: torch.device, ranks: int, make_optimizer: MakeOptimizer
+) -> dict[str, float]:
     """Bytes on one rank, by purpose, for a model on the meta device. "peak" is less than their sum."""
     settings, width = config.train, model.compute_dtype.itemsize
-    shards, groups = settings.shard_size or ranks, parameter_groups(model, config.optim.weight_decay)
+    shards, groups = config.shard_count(ranks), parameter_groups(model, config.optim.weight_decay)
     share = math.ceil(settings.batch_size / ranks)
     rows = min(settings.micro_batch_size or share, share)
     blocks = [module for module in model.modules() if isinstance(module, Block)]
@@ -49,7 +55,9 @@ def estimate(config: Config, model: Model, device: torch.device, ranks: int, mak
     tokens = {block: count * rows * width for block, count in model.block_tokens(config.data.seq_len).items()}
     kept = {block: tokens[block] * block.kept_per_token(settings.compile is not False) for block in blocks}
     inputs = sum(tokens[block] * block.self_attn.q_proj.in_features for block in blocks)
-    activations = (inputs + max(kept.values()) if settings.activation_checkpointing else sum(kept.values())) + max(kept.values())
+    activations = (inputs + max(kept.values()) if settings.activation_checkpointing else sum(kept.values())) + max(
+        kept.values()
+    )
 
     # The loss holds a chunk of logits, the head in the compute dtype, and the head's gradient in fp32.
     logits = min(rows * config.data.seq_len * len(head), LOGITS_PER_CHUNK.get(device.type, 2**26))
@@ -58,6 +66,9 @@ def estimate(config: Config, model: Model, device: torch.device, ranks: int, mak
 
     trained = [p.numel() * p.itemsize for group in groups for p in group["params"]]
     gradients = max(trained) * (1 + model.config.tie_embeddings) if config.optim.in_backward else sum(trained) / shards
+    if config.privacy.is_on:  # the clipped sum in fp32, and for LoRA a gradient for each example
+        rows = rows if config.lora.rank else 1
+        gradients = gradients * rows + 4 * sum(p.numel() for group in groups for p in group["params"])
     state = sum(_state_bytes(group, make_optimizer) for group in groups) / shards
     is_paged = "paged" in config.optim.name.lower() and device.type == "cuda"
     parts = {
@@ -70,7 +81,11 @@ def estimate(config: Config, model: Model, device: torch.device, ranks: int, mak
         "runtime": RUNTIME_MB.get(device.type, 480) * MB,
     }
     # Gradients grow as activations are freed, unless earlier micro-batches have left theirs.
-    passing = gradients + activations + loss if rows < share else max(activations + loss, gradients + max(kept.values()) + loss / 2)
+    passing = (
+        gradients + activations + loss
+        if rows < share
+        else max(activations + loss, gradients + max(kept.values()) + loss / 2)
+    )
     fixed = parts["weights"] + state * (not is_paged) + parts["gathered weights"] + parts["runtime"]
     return parts | {"peak": fixed + passing}
 
@@ -96,11 +111,14 @@ def advice_when_out(config: Config) -> Iterator[None]:
             f"--train.{'batch' if optim.in_backward else 'micro_batch'}_size {rows // 2}": rows > 1,
             "--train.activation_checkpointing true": not train.activation_checkpointing,
             "--optim.name adamw8bit": "8bit" not in optim.name and "paged" not in optim.name,
+            "--quant.mode int8_weights": config.lora.rank and config.quant.mode == "none",
             "--train.dtype bf16": train.dtype != "bf16",
-            "--optim.in_backward true": not optim.in_backward,
+            "--optim.in_backward true": not optim.in_backward and not config.privacy.is_on,
             f"--data.seq_len {config.data.seq_len // 2}": config.data.seq_len > 1,
             "more GPUs, with torchrun --nproc_per_node": True,
         }
         advice = "".join(f"\n  {remedy}" for remedy, helps in remedies.items() if helps)
         first_line = str(error).partition("\n")[0][:200]
-        raise MemoryError(f"out of memory: {first_line}\n--train.dry_run true shows where it goes. These help:{advice}") from None
+        raise MemoryError(
+            f"out of memory: {first_line}\n--train.dry_run true shows where it goes. These help:{advice}"
+        ) from None

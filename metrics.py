@@ -1,12 +1,13 @@
 """What a run reports: a progress bar and metrics.jsonl always, TensorBoard and wandb on request.
 
-    with Metrics(Path("."), first_step=0, steps=1) as metrics:
-        metrics.count_step(loss=2.5, tokens=4096, seconds=0.1)
-        metrics.log(1, metrics.speed(flops_per_token=6e6, peak_flops=1e12) | {"loss": 2.5})
+with Metrics(Path("."), first_step=0, steps=1) as metrics:
+    metrics.count_step(loss=2.5, tokens=4096, seconds=0.1)
+    metrics.log(1, metrics.speed(flops_per_token=6e6, peak_flops=1e12) | {"loss": 2.5})
 """
 
 import importlib
 import json
+import math
 import sys
 import uuid
 from contextlib import ExitStack, suppress
@@ -72,10 +73,11 @@ class Metrics(ExitStack):
     def say(self, text: str) -> None:
         tqdm.write(text, file=sys.stderr) if self.is_live else print(text, file=sys.stderr)
 
-    def count_step(self, loss: float, tokens: int, seconds: float) -> None:
+    def count_step(self, loss: float | None, tokens: int, seconds: float) -> None:
         self.tokens, self.seconds = self.tokens + tokens, self.seconds + seconds
-        self.smoothed_loss = loss if self.smoothed_loss is None else 0.9 * self.smoothed_loss + 0.1 * loss
-        self.bar.set_postfix_str(f"loss {self.smoothed_loss:.3f}{self.status}", refresh=False)
+        if loss is not None:  # a private step may have drawn no example
+            self.smoothed_loss = loss if self.smoothed_loss is None else 0.9 * self.smoothed_loss + 0.1 * loss
+        self.bar.set_postfix_str(f"loss {self.smoothed_loss or math.nan:.3f}{self.status}", refresh=False)
         self.bar.update()
 
     def speed(self, flops_per_token: float, peak_flops: float) -> dict[str, float]:
@@ -87,7 +89,7 @@ class Metrics(ExitStack):
         formats = {"tokens_per_s": "{:,.0f} tok/s", "mfu": "MFU {:.0%}", "peak_memory_mb": "{:,.0f} MB",
                    "epsilon": "ε {:.2f}"}  # fmt: skip
         self.status = "".join(", " + form.format(values[key]) for key, form in formats.items() if key in values)
-        self.bar.set_postfix_str(f"loss {self.smoothed_loss:.3f}{self.status}", refresh=False)
+        self.bar.set_postfix_str(f"loss {self.smoothed_loss or math.nan:.3f}{self.status}", refresh=False)
         if not self.is_live:
             self.say(str(self.bar))
         if "val_loss" in values:

@@ -224,13 +224,17 @@ class Attention(nn.Module):
         q, k, v = (proj(x).view(batch, time, -1, self.head_dim) for proj in (self.q_proj, self.k_proj, self.v_proj))
         q, k = rotate(q, places.cos, places.sin), rotate(k, places.cos, places.sin)
         if places.packing:  # each example gets its own row again, so attention is block-diagonal without a mask
-            q, k, v = (F.embedding(places.packing[0], t[0].flatten(1)).unflatten(2, (-1, self.head_dim)) for t in (q, k, v))
+            q, k, v = (
+                F.embedding(places.packing[0], t[0].flatten(1)).unflatten(2, (-1, self.head_dim)) for t in (q, k, v)
+            )
         q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)  # (batch, heads, time, head_dim)
         if cache is not None:
             keys, values = cache
             keys[:, :, places.slots], values[:, :, places.slots] = k, v
             k, v = keys, values
-        if cache is not None and time == 1:  # the heads that share a KV head pose as a short sequence, so that the cache is read once
+        if (
+            cache is not None and time == 1
+        ):  # the heads that share a KV head pose as a short sequence, so that the cache is read once
             y = F.scaled_dot_product_attention(q.reshape(batch, k.shape[1], -1, self.head_dim), k, v, places.mask)
         else:
             y = F.scaled_dot_product_attention(q, k, v, places.mask, is_causal=places.mask is None, enable_gqa=True)
@@ -313,7 +317,9 @@ class Llama(Transformer):
         # A tied head has no parameter of its own, so no amount of moving or sharding can untie it.
         self.lm_head = None if config.tie_embeddings else Linear(config.dim, config.vocab_size)
 
-    def forward(self, tokens: Tensor, cache: KVCache | None = None, head: Head = linear, kept: Tensor | None = None) -> Tensor:
+    def forward(
+        self, tokens: Tensor, cache: KVCache | None = None, head: Head = linear, kept: Tensor | None = None
+    ) -> Tensor:
         """head(hidden states, output weight) for (batch, time) tokens: by default, the logits of each next token.
 
         Training passes a loss as `head`, so that the logits never exist all at once. It may also pass `kept`, the
@@ -380,7 +386,9 @@ class Megabyte(nn.Module):
         closed, rest = tokens.shape[1] // size * size, tokens.shape[1] % size
         slices = [cache.slices] if cache and seen else []
         if closed or not seen:
-            slices.append(self.global_slices(tokens[:, :closed], seen - seen % size, cache.global_cache if cache else None))
+            slices.append(
+                self.global_slices(tokens[:, :closed], seen - seen % size, cache.global_cache if cache else None)
+            )
         # Shift by one byte inside each patch: the local model gets the byte before, or else its pad.
         before = self.local_embed(F.pad(tokens, (1, size - 1 - rest))).view(batch, -1, size, self.config.local_dim)
         before = torch.where(torch.arange(size, device=tokens.device)[:, None] == 0, self.local_pad, before)
@@ -407,16 +415,23 @@ class Megabyte(nn.Module):
         """`padding` must be whole patches."""
         size, empty = self.config.patch_size, padding.new_zeros(len(padding), 0)
         global_cache = KVCache(self.global_model.config, padding // size, capacity // size + 1, self.compute_dtype)
-        return PatchCache(global_cache, KVCache(self.local_model.config, padding * 0, size, self.compute_dtype), empty, empty)
+        return PatchCache(
+            global_cache, KVCache(self.local_model.config, padding * 0, size, self.compute_dtype), empty, empty
+        )
 
     def block_tokens(self, seq_len: int) -> dict[Any, int]:
         patches = seq_len // self.config.patch_size + 1
-        return dict.fromkeys(self.global_model.layers, patches) | dict.fromkeys(self.local_model.layers, patches * self.config.patch_size)
+        return dict.fromkeys(self.global_model.layers, patches) | dict.fromkeys(
+            self.local_model.layers, patches * self.config.patch_size
+        )
 
     def flops_per_token(self, seq_len: int) -> float:
         size, patches = self.config.patch_size, seq_len // self.config.patch_size + 1
         per_byte = self.local_model.block_flops(size) + 6 * self.slice_proj.weight.numel()
-        return patches * (self.global_model.block_flops(patches) + size * per_byte) / seq_len + 6 * self.head_weight.numel()
+        return (
+            patches * (self.global_model.block_flops(patches) + size * per_byte) / seq_len
+            + 6 * self.head_weight.numel()
+        )
 
 
 Model = Llama | Megabyte

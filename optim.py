@@ -374,7 +374,9 @@ def build_optimizer(
     """
     parameters = [p for group in groups for p in group["params"]]
     needs_rounding = any(p.dtype == torch.bfloat16 or hasattr(local(p), "store") for p in parameters)
-    name = {"bnb_adamw8bit": "bitsandbytes.optim.AdamW8bit", "bnb_paged_adamw": "bitsandbytes.optim.PagedAdamW"}.get(name, name)
+    name = {"bnb_adamw8bit": "bitsandbytes.optim.AdamW8bit", "bnb_paged_adamw": "bitsandbytes.optim.PagedAdamW"}.get(
+        name, name
+    )
     if name == "adamw" and not needs_rounding:
         name, options["fused"] = "torch.optim.AdamW", True
     kind: Any = {"adamw": AdamW, "adamw8bit": AdamW8bit, "sophia": Sophia, "muon": Muon}.get(name) or _look_up(name)
@@ -400,7 +402,9 @@ def _look_up(name: str) -> type[Optimizer]:
     if short in unusable:
         raise ValueError(f"{name} {unusable[short]}")
     if short not in classes:
-        raise ValueError(f"there is no {name}; did you mean {package}.{difflib.get_close_matches(short, classes, 1, 0)[0]}?")
+        raise ValueError(
+            f"there is no {name}; did you mean {package}.{difflib.get_close_matches(short, classes, 1, 0)[0]}?"
+        )
     return classes[short]
 
 

@@ -34,7 +34,10 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path("loss.png"), help="default: %(default)s")
     args = parser.parse_args()
     try:
-        files = {str(path).removesuffix("/metrics.jsonl"): path / "metrics.jsonl" if path.is_dir() else path for path in args.runs}
+        files = {
+            str(path).removesuffix("/metrics.jsonl"): path / "metrics.jsonl" if path.is_dir() else path
+            for path in args.runs
+        }
         plot({name: read_rows(file) for name, file in files.items()}, args.out, args.keys)
     except (ValueError, OSError) as error:
         parser.exit(2, f"error: {error}\n")

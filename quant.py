@@ -55,7 +55,7 @@ def _onednn_mm(a: Tensor, b: Tensor, top: int) -> Tensor:
     """oneDNN wants its first operand unsigned, so shift it, and declare the shift as its zero point."""
     ones, packed = torch.ones(b.shape[1]), torch.ops.onednn.qlinear_prepack(b.T.contiguous(), None)
     unsigned = a.contiguous().view(torch.uint8) + (top + 1)
-    options = None, 1.0, 0, torch.float32, "none", [], ""
+    options: Any = None, 1.0, 0, torch.float32, "none", [], ""
     return torch.ops.onednn.qlinear_pointwise(unsigned, 1.0, top + 1, packed, ones, (ones * 0).long(), *options)
 
 
@@ -228,7 +228,9 @@ class _Weight(Tensor):
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         """Moving, copying and cutting into rows keep the subclass. Any other operator sees plain floats."""
         self, kwargs = args[0], kwargs or {}
-        if isinstance(self, _Weight):
+        if isinstance(self, _Weight) and self.ndim == 2:
+            if func is aten.view.default and args[1] == [-1]:  # FSDP holds on to a flat alias of each shard
+                return type(self)(self.parts(), self.recipe, (self.numel(),), self.dtype)
             if func is aten.split.Tensor and args[2:] in ((), (0,)):
                 return [self[start : start + args[1]] for start in range(0, len(self), args[1])]
             if change := self._change_of_parts(func, args[1:], kwargs):
@@ -248,7 +250,13 @@ class _Weight(Tensor):
 
     def _change_of_parts(self, func: Any, args: Any, kwargs: Any) -> Callable[[Tensor], Tensor] | None:
         options = {key: value for key, value in kwargs.items() if key != "dtype"}
-        if func in (aten.detach.default, aten.alias.default, aten.clone.default, aten._to_copy.default, aten.empty_like.default):
+        if func in (
+            aten.detach.default,
+            aten.alias.default,
+            aten.clone.default,
+            aten._to_copy.default,
+            aten.empty_like.default,
+        ):
             return lambda part: func(part, **options)
         if func is aten.slice.Tensor and args[:1] in ((), (0,)):
             return lambda part: func(part, *args)
@@ -259,7 +267,7 @@ class _Weight(Tensor):
         return None
 
     def floats(self) -> Tensor:
-        return self.dequantize().to(self.dtype)
+        return self.dequantize().to(self.dtype).view(self.shape)
 
     def quantized(self) -> tuple[Tensor, Tensor]:
         """int8 codes and a column of scales."""
@@ -290,7 +298,7 @@ class FloatWeight(_Weight):
     latent: Tensor
 
     def floats(self) -> Tensor:
-        return self.latent
+        return self.latent if self.ndim == 2 else self.latent.view(-1)
 
     def quantized(self) -> tuple[Tensor, Tensor]:
         return ternarize(self.latent) if self.recipe.mode == "bitnet" else quantize(self.latent)

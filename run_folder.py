@@ -5,7 +5,6 @@ import shutil
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +15,23 @@ from torch.optim import Optimizer
 
 import checkpoint
 from config import HEADER, Config, show
-from convert_weights import export, model_files, open_weights
+from convert_weights import adapter_files, export, export_adapter, model_files, open_adapter, open_weights
+from examples import Examples
 from inputs import Inputs
 
 # With another value for one of these, the saved step or the saved state would mean something else.
-FIXED_KEYS = ("data.seq_len", "data.shuffle", "train.batch_size", "train.seed", "optim.name", "quant.mode")
+FIXED_KEYS = (
+    "data.seq_len",
+    "data.shuffle",
+    "train.batch_size",
+    "train.seed",
+    "optim.name",
+    "quant.mode",
+    "lora.rank",
+    "lora.alpha",
+    "lora.targets",
+    "privacy.noise_multiplier",
+)
 
 
 @contextmanager
@@ -50,18 +61,25 @@ def claim(config: Config) -> Iterator[None]:
 class RunFolder:
     def __init__(self, config: Config, inputs: Inputs, dtype: torch.dtype) -> None:
         self.config, self.path = config, Path(config.train.out_dir or "").expanduser()
-        self.result = self.path / "model"
+        self.result = self.path / ("adapter" if config.lora.rank else "model")
+        self.is_chat = isinstance(inputs.train, Examples)
         # These make each checkpoint a model of its own.
         self.files = model_files(inputs.shape, inputs.tokenizer, dtype, config.quant.mode == "bitnet")
+        if (lora := config.lora).rank and inputs.initial:
+            shape = lora.rank, lora.alpha, lora.dropout, lora.targets
+            self.files = adapter_files(config.model.init, inputs.initial, inputs.tokenizer, *shape)
         self.identity = {key: config.flat()[key] for key in FIXED_KEYS} | inputs.identity()
         self.identity["the dtype that the weights are stored in"] = str(dtype)
-        self.newest, self.info = checkpoint.find_newest(self.path, on_all_ranks=True) or (None, {"step": 0})
+        found = checkpoint.find_newest(self.path, on_all_ranks=True)
+        self.newest = found[0] if found else None
+        self.info: dict[str, Any] = found[1] if found else {"step": 0}
         self.step: int = self.info["step"]
         if self.newest is None and self.result.exists():
             raise FileExistsError(f"{self.path} holds a finished run; choose another train.out_dir")
         for key, value in self.identity.items():
             if (before := self.info.get("identity", {}).get(key, value)) != value:
                 change = f"{key} has changed" + (f" from {show(before)} to {show(value)}") * ("." in key)
+                change += ", and this run's privacy budget is spent on its first plan" * key.startswith("privacy")
                 raise ValueError(f"cannot resume {self.path}: {change}. Undo that, or choose another train.out_dir")
 
     def begin(self) -> None:
@@ -87,6 +105,9 @@ class RunFolder:
         if not self.result.exists():
             for leftover in self.path.glob(".*.partial-*"):
                 shutil.rmtree(leftover)
-            export(open_weights(self.path), self.result)
-        command = f"python generate.py {shlex.quote(str(self.path))} --prompt The"
+            if self.config.lora.rank:
+                export_adapter(open_adapter(self.path), self.files, self.result)
+            else:
+                export(open_weights(self.path), self.result)
+        command = f"python generate.py {shlex.quote(str(self.path))} {'--chat' if self.is_chat else '--prompt The'}"
         print(f"The model is in {self.result}. Try it:\n  {command}", file=sys.stderr)

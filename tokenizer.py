@@ -410,7 +410,7 @@ def decode_text(content: bytes, name: object) -> str:
 
 def _read_texts(paths: list[Path]) -> Iterator[str]:
     """Plain text and JSONL, gzipped or not. For the other formats, give `data.read_documents` to `train_bpe`."""
-    for path in (file for path in paths for file in (sorted(path.rglob("[!.]*")) if path.is_dir() else [path])):
+    for path in (file for p in paths for file in (sorted(p.rglob("[!.]*")) if p.is_dir() else [p])):
         content = b"" if path.is_dir() else path.read_bytes()
         text = decode_text(gzip.decompress(content) if content.startswith(b"\x1f\x8b") else content, path)
         is_jsonl = re.match(r'\s*(\[\s*)?\{\s*"', text)

@@ -8,15 +8,13 @@ From top to bottom: the step, the loop around it, and the set-up that leads ther
 
 import math
 import os
-import shlex
 import sys
 import time
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -27,19 +25,22 @@ from torch.utils.checkpoint import checkpoint as recompute
 
 import checkpoint
 import hardware
+import lora
 import memory
 import quant
 from config import Config, parse, resolve
-from convert_weights import Weights, fill, skeleton
-from data import Corpus, batch_indices, micro_batches
+from convert_weights import fill, skeleton
+from data import IGNORE, batch_indices, micro_batches
 from evaluate import evaluate
+from examples import Examples, unpadded
 from generate import generate, printable
 from hardware import Compiler, World
-from inputs import Inputs, open_inputs, planned_shape
+from inputs import Data, Inputs, open_inputs, planned_shape
 from loss import summed_cross_entropy
 from metrics import Metrics
 from model import Block, Model, ModelConfig, initial_weight
 from optim import Sophia, build_optimizer, local, lr_factor, parameter_groups, step_in_backward
+from privacy import PrivateGradient
 from run_folder import RunFolder, claim
 from tokenizer import Tokenizer
 
@@ -49,7 +50,7 @@ COMPILE_PAYS_FROM = 3e13  # FLOPs in a run: several minutes on a laptop, against
 class Batch(NamedTuple):
     step: int
     parts: list[list[int | None]]  # this rank's micro-batches, as rows of the data
-    tokens: int  # over all ranks
+    tokens: int  # over all ranks; in a private run, of this rank
     targets: int
 
 
@@ -62,10 +63,11 @@ class Run:
     model: Model
     optimizer: Optimizer
     tokenizer: Tokenizer
-    train_data: Corpus
-    val_data: Corpus
+    train_data: Data
+    val_data: Data
     steps: int
     compiler: Compiler | None
+    private: PrivateGradient | None
 
 
 Step = Callable[[Batch], dict[str, float]]
@@ -74,22 +76,38 @@ Step = Callable[[Batch], dict[str, float]]
 # The step.
 
 
+def summed_loss(run: Run, rows: list[int | None], draws_of_step: int = 0) -> Tensor:
+    """The loss of one micro-batch, summed over its targets, or over labels that are drawn afresh for that step."""
+    inputs, targets = run.train_data.batch(rows)
+    kept = unpadded(targets) if run.config.data.pack else slice(None)
+    packing = {"kept": run.world.to_device(kept)} if run.config.data.pack else {}
+    draws = (
+        run.world.to_device(label_draws(run, draws_of_step, rows, inputs.shape[1]).flatten()[kept])
+        if draws_of_step
+        else None
+    )
+    loss = partial(
+        summed_cross_entropy, targets=run.world.to_device(targets.flatten()[kept]), draws=draws, compiler=run.compiler
+    )
+    return run.model(run.world.to_device(inputs), head=loss, **packing)
+
+
 def backward(run: Run, batch: Batch, sample_labels: bool = False) -> Tensor:
     """Add up the gradient of the batch's mean loss, and return this rank's share of that loss."""
     total = torch.zeros((), device=run.world.device)
     for rows in batch.parts:
-        inputs, targets = map(run.world.to_device, run.train_data.batch(rows))
-        draws = run.world.to_device(label_draws(run, batch.step, rows, inputs.shape[1])) if sample_labels else None
-        loss = run.model(inputs, head=partial(summed_cross_entropy, targets=targets, draws=draws, compiler=run.compiler))
         # Divide by the whole step's target count, so that splitting a batch never changes its gradient.
-        share = loss / batch.targets
+        share = summed_loss(run, rows, batch.step * sample_labels) / batch.targets
         (share * run.world.size).backward()  # FSDP averages over the ranks, and we want their sum
         total += share.detach()
     return total
 
 
 def ordinary_step(run: Run, batch: Batch) -> dict[str, float]:
-    loss = backward(run, batch)
+    return update(run, batch, backward(run, batch))
+
+
+def update(run: Run, batch: Batch, loss: Tensor) -> dict[str, float]:
     parameters = [p for p in run.model.parameters() if p.grad is not None]
     result = measure(run, batch, loss, torch.nn.utils.get_total_norm([local(p.grad) for p in parameters]))
     if run.config.optim.clip and result["grad_norm"] > run.config.optim.clip:
@@ -105,9 +123,27 @@ def in_backward_step(run: Run, gradient_norms: list[Tensor], batch: Batch) -> di
     return measure(run, batch, loss, torch.stack(gradient_norms).norm())
 
 
+def private_step(run: Run, private: PrivateGradient, batch: Batch) -> dict[str, float]:
+    """Nothing may couple the examples, so each one's loss is the mean over its own targets."""
+    total = torch.zeros((), device=run.world.device)
+    for rows in batch.parts:
+        weights = 1 / run.world.to_device((run.train_data.batch(rows)[1] != IGNORE).sum(1))
+        if run.config.lora.rank:
+            total += private.add_batch(partial(summed_loss, run, rows), weights)
+        else:
+            private.add_example((loss := summed_loss(run, rows)) * weights[0])
+            total += loss.detach()
+    private.finish()
+    (targets,) = run.world.add_up(total.new_full((), batch.targets))
+    result = update(run, batch, total / max(1, targets)) | {
+        "epsilon": private.epsilon(batch.step, run.config.privacy.delta)
+    }
+    return {key: value for key, value in result.items() if targets or key != "loss"}
+
+
 def measure(run: Run, batch: Batch, loss: Tensor, local_norm: Tensor) -> dict[str, float]:
     """The one moment in a step when the host waits for the device, and the ranks for each other."""
-    replicas = run.world.size // (run.config.train.shard_size or run.world.size)
+    replicas = run.world.size // run.config.shard_count(run.world.size)
     total_loss, squared_norm = run.world.add_up(loss, local_norm.float().square() / replicas)
     if not math.isfinite(total_loss + squared_norm):
         raise FloatingPointError(
@@ -150,7 +186,7 @@ def loop(run: Run, folder: RunFolder, metrics: Metrics) -> None:
     for step in range(folder.step + 1, run.steps + 1):
         started, lr, batch = time.perf_counter(), set_lr(run, step), get_batch(run, step)
         row = take_step(batch) | {"lr": lr}
-        metrics.count_step(row["loss"], batch.tokens, time.perf_counter() - started)
+        metrics.count_step(row.get("loss"), batch.tokens, time.perf_counter() - started)
 
         is_saved = is_due(run, step, settings.checkpoint_every)
         if len(run.val_data) and (is_saved or is_due(run, step, settings.eval_every)):
@@ -175,6 +211,10 @@ def get_batch(run: Run, step: int) -> Batch:
     """A pure function of (seed, step). Ranks and micro-batches only decide who computes which rows."""
     settings, data, world = run.config.train, run.train_data, run.world
     torch.manual_seed(seed_for(settings.seed, step, world.rank))  # for dropout
+    if run.private:  # the exception: nobody may know which examples a private step drew
+        drawn = sorted(run.private.sample(), key=lambda row: data.count([row]))  # like lengths share a micro-batch
+        size = (settings.micro_batch_size or len(drawn) or 1) if run.config.lora.rank else 1
+        return Batch(step, [[*drawn[i : i + size]] for i in range(0, len(drawn), size)], *data.count(drawn))
     rows = batch_indices(len(data), step - 1, settings.batch_size, settings.seed, run.config.data.shuffle)
     return Batch(step, micro_batches(rows, settings.micro_batch_size, world.rank, world.size), *data.count(rows))
 
@@ -196,8 +236,10 @@ def inference(run: Run) -> Iterator[None]:
         run.model.eval()
         yield
         run.model.train()
-    if hasattr(run.model, "reshard"):  # FSDP keeps the embedding whole for a backward pass that will not come
-        run.model.reshard()
+    if reshard := getattr(
+        run.model, "reshard", None
+    ):  # FSDP keeps the embedding whole for a backward pass that will not come
+        reshard()
 
 
 def validate(run: Run) -> dict[str, float]:
@@ -209,17 +251,21 @@ def validate(run: Run) -> dict[str, float]:
 
 
 def sample(run: Run) -> str:
-    """Nothing stops a sample early, so sharded ranks make the same number of forward passes."""
-    settings = run.config.train
+    """On several ranks nothing stops a sample early, so that all make the same number of forward passes."""
+    text, is_chat = run.config.train.sample_prompt, isinstance(run.train_data, Examples)
+    prompt: Any = [{"role": "user", "content": text.strip() or "Hello!"}] if is_chat else text
     with inference(run):
-        text = generate(run.model, run.tokenizer, settings.sample_prompt, settings.sample_tokens, seed=0, stop=None)
-    return printable(settings.sample_prompt + text).strip("\n")
+        stop = () if is_chat and run.world.size == 1 else None
+        (answer,) = generate(run.model, run.tokenizer, [prompt], run.config.train.sample_tokens, seed=0, stop=stop)
+    return printable(f"> {prompt[0]['content']}\n{answer}" if is_chat else text + answer).strip("\n")
 
 
 # Set-up.
 
 
 def choose_step(run: Run) -> Step:
+    if run.private:
+        return partial(private_step, run, run.private)
     step: Step = partial(ordinary_step, run)
     if run.config.optim.in_backward:
         step = partial(in_backward_step, run, step_in_backward(run.optimizer))
@@ -229,7 +275,12 @@ def choose_step(run: Run) -> Step:
 def meta_model(config: Config, shape: ModelConfig, device: torch.device) -> Model:
     """The model with its shapes and dtypes, and no memory yet."""
     stored, computed = hardware.training_dtypes(config.train.dtype, device)
-    return skeleton(shape, stored, computed, config.quant.mode, matmuls=config.quant.matmuls, device=device)
+    if config.lora.rank and computed == torch.bfloat16:
+        stored = computed  # frozen weights need no fp32 master copy
+    model = skeleton(shape, stored, computed, config.quant.mode, matmuls=config.quant.matmuls, device=device)
+    if (adapters := config.lora).rank:
+        lora.attach(model, adapters.rank, adapters.alpha or 0, adapters.targets or (), adapters.dropout)
+    return model
 
 
 def keep_only_products(_context: Any, operator: Any, *_args: Any, **_kwargs: Any) -> CheckpointPolicy:
@@ -238,7 +289,9 @@ def keep_only_products(_context: Any, operator: Any, *_args: Any, **_kwargs: Any
     return CheckpointPolicy.MUST_SAVE if is_costly else CheckpointPolicy.PREFER_RECOMPUTE
 
 
-def materialize(model: Model, config: Config, world: World, compiler: Compiler | None, has_any_length: bool = False) -> None:
+def materialize(
+    model: Model, config: Config, world: World, compiler: Compiler | None, has_any_length: bool = False
+) -> None:
     """Recompute, compile, shard, and only then allocate, so that no rank ever holds the whole model."""
     blocks = [module for module in model.modules() if isinstance(module, Block)]
     for block in blocks:  # wrapping `forward`, and not the module, keeps the parameters' names clean
@@ -249,11 +302,11 @@ def materialize(model: Model, config: Config, world: World, compiler: Compiler |
             block.forward = partial(recompute, block.forward, use_reentrant=False, context_fn=keep)  # type: ignore[method-assign]
         if compiler:
             block.forward = compiler(block.forward, dynamic=has_any_length)  # type: ignore[method-assign]
-    if world.size > 1:
+    if world.size > 1 and not config.privacy.is_on:
         from torch.distributed.device_mesh import init_device_mesh
         from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-        shards = config.train.shard_size or world.size
+        shards = config.shard_count(world.size)
         mesh = init_device_mesh(world.device.type, (world.size // shards, shards), mesh_dim_names=("copy", "shard"))
         gathered = torch.bfloat16 if model.compute_dtype == torch.bfloat16 else None
         policy = MixedPrecisionPolicy(gathered, reduce_dtype=torch.float32, cast_forward_inputs=False)
@@ -271,18 +324,39 @@ def make_optimizer(config: Config, groups: list[dict[str, Any]], compiler: Compi
 def set_up(config: Config, world: World, inputs: Inputs) -> Run:
     """All but the values of the weights, which come from `initialize` or from a checkpoint."""
     model, settings = meta_model(config, inputs.shape, world.device), config.train
-    flops = inputs.steps * settings.batch_size * config.data.seq_len * model.flops_per_token(config.data.seq_len)
+    flops = (
+        inputs.steps
+        * settings.batch_size
+        * inputs.train.token_count
+        / len(inputs.train)
+        * model.flops_per_token(config.data.seq_len)
+    )
     compiling_pays = world.device.type == "cuda" or flops > COMPILE_PAYS_FROM
     is_compiled = compiling_pays if settings.compile is None else settings.compile
     compiler = hardware.find_compiler(world.device) if is_compiled else None
-    materialize(model, config, world, compiler)
+    materialize(model, config, world, compiler, has_any_length=isinstance(inputs.train, Examples))
     optimizer = make_optimizer(config, parameter_groups(model, config.optim.weight_decay), compiler)
-    return Run(config, world, model, optimizer, inputs.tokenizer, inputs.train, inputs.val, inputs.steps, compiler)
+    noise = config.privacy.noise_multiplier
+    private = (
+        PrivateGradient(model, len(inputs.train), settings.batch_size, config.privacy.clip, noise) if noise else None
+    )
+    return Run(
+        config, world, model, optimizer, inputs.tokenizer, inputs.train, inputs.val, inputs.steps, compiler, private
+    )
 
 
-def initialize(run: Run, initial: Weights | None) -> None:
-    fresh = partial(initial_weight, run.model, seed=run.config.train.seed, device=run.world.device)
-    fill(run.model, initial.read if initial else fresh)
+def initialize(run: Run, inputs: Inputs) -> None:
+    seed, adapter = run.config.train.seed, inputs.adapter.tensors if inputs.adapter else {}
+
+    def read(name: str) -> Tensor:
+        shape = run.model.get_parameter(name).shape
+        if name in adapter:
+            return adapter[name].read()
+        if name.endswith(("lora_A", "lora_B")):
+            return lora.initial_a(shape, torch.Generator().manual_seed(seed_for(seed, name))) * name.endswith("A")
+        return inputs.initial.read(name) if inputs.initial else initial_weight(run.model, name, seed, run.world.device)
+
+    fill(run.model, read)
 
 
 def summary(run: Run) -> str:
@@ -290,9 +364,14 @@ def summary(run: Run) -> str:
     trainable, frozen = (sum(p.numel() for p in run.model.parameters() if p.requires_grad == b) for b in (True, False))
     stored, computed = (str(t)[6:] for t in (next(run.model.parameters()).dtype, run.model.compute_dtype))
     kernel, top = quant.choose_kernel(world.device)
-    quantized = f"\nquant   {config.quant.mode}, with the {kernel} kernel" * (config.quant.mode != "none")
+    notes = f"\nquant   {config.quant.mode}, with the {kernel} kernel" * (config.quant.mode != "none")
     if top < 127 and config.quant.mode.startswith("int8"):
-        quantized += "; this CPU has no VNNI, so activations and gradients get 7 bits"
+        notes += "; this CPU has no VNNI, so activations and gradients get 7 bits"
+    if run.private:
+        spent = f"ε {run.private.epsilon(run.steps, config.privacy.delta):.3f} at δ {config.privacy.delta:g}"
+        notes += f"\nprivacy {spent}: noise {run.private.noise_multiplier:.4f}, sampling rate {run.private.rate:.4g}"
+    elif isinstance(run.train_data, Examples):
+        notes += "\n" + printable(run.train_data.describe(run.tokenizer))
     return (
         f"model   {config.model.init or config.model.preset}: {shape.describe()}; "
         f"{trainable:,} trainable and {frozen:,} frozen parameters\n"
@@ -300,7 +379,7 @@ def summary(run: Run) -> str:
         f"plan    {run.steps:,} steps of {config.train.batch_size} × {config.data.seq_len} tokens "
         f"({run.steps * config.train.batch_size / len(run.train_data):.2f} epochs) with {config.optim.name}\n"
         f"device  {world.size} × {hardware.describe(world.device)}; {stored} weights, {computed} compute, "
-        f"{'compiled (the first step is slow)' if run.compiler else 'eager'}{quantized}"
+        f"{'compiled (the first step is slow)' if run.compiler else 'eager'}{notes}"
     )
 
 
@@ -316,11 +395,11 @@ def train(config: Config) -> None:
         folder = RunFolder(config, inputs, next(run.model.parameters()).dtype)
         if folder.step < run.steps:
             print(summary(run), file=sys.stderr)
+            if not folder.newest or config.lora.rank:  # an adapter's checkpoint does not hold the frozen weights
+                initialize(run, inputs)
             if folder.newest:
                 print(f"Resuming {folder.path} after step {folder.step}.", file=sys.stderr)
                 checkpoint.load(folder.newest, run.model, run.optimizer)
-            else:
-                initialize(run, inputs.initial)
             checkpoint.on_first_rank(folder.begin)
             extras = settings.tensorboard, settings.wandb_project, config.flat()
             with Metrics(None if world.rank else folder.path, folder.step, run.steps, *extras) as metrics:

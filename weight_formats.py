@@ -1,4 +1,4 @@
-"""How Hugging Face and Meta lay a Llama out on disk, translated to the config and the names of model.py."""
+"""How Hugging Face, PEFT and Meta lay a model out on disk, translated to the config and the names of model.py."""
 
 import json
 import math
@@ -74,10 +74,15 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def setting(document: dict[str, Any], key: str, kind: Any, path: Path, default: Any = None) -> Any:
     """document[key], checked to be of `kind` and, if it is a number, of a sane size."""
-    if (value := document.get(key)) is None and default is not None:
+    value: Any = document.get(key)
+    if value is None and default is not None:
         return default
-    if type(value) not in ((int, float) if kind is float else (kind,)) or (kind in (int, float) and not 0 <= value < 2**30):
-        raise ValueError(f'{path}: "{key}" is {"missing" if value is None else f"{value!r:.40}, which cannot be right"}')
+    if type(value) not in ((int, float) if kind is float else (kind,)) or (
+        kind in (int, float) and not 0 <= value < 2**30
+    ):
+        raise ValueError(
+            f'{path}: "{key}" is {"missing" if value is None else f"{value!r:.40}, which cannot be right"}'
+        )
     return kind(value)
 
 
@@ -85,7 +90,9 @@ def _load_pickle(path: Path) -> dict[str, Tensor]:
     try:
         tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
     except pickle.UnpicklingError:
-        raise ValueError(f"{path} is damaged, or holds more than tensors and so could run code; it is refused") from None
+        raise ValueError(
+            f"{path} is damaged, or holds more than tensors and so could run code; it is refused"
+        ) from None
     except Exception as error:  # a broken pickle can raise anything
         raise ValueError(f"{path} is damaged or cut short: {str(error).partition('. ')[0]}") from None
     if not isinstance(tensors, dict) or not all(type(k) is str and isinstance(t, Tensor) for k, t in tensors.items()):
@@ -173,6 +180,62 @@ def hugging_face_tensors(folder: Path) -> dict[str, Stored]:
     raise FileNotFoundError(f"{folder} has no model.safetensors or pytorch_model.bin, nor an index of their shards")
 
 
+# PEFT.
+
+ADAPTER_CONFIG = "adapter_config.json"
+OUR_ADAPTER_FILE = "flatllama.json"  # PEFT warns of keys that it does not know, so ours have their own file
+# These say where an adapter came from or how it began. Any other option that is set changes what it computes.
+PEFT_KNOWN = {
+    "peft_type", "peft_version", "task_type", "base_model_name_or_path", "revision", "auto_mapping", "inference_mode",
+    "r", "lora_alpha", "lora_dropout", "use_rslora", "target_modules", "exclude_modules", "layers_to_transform",
+    "layers_pattern", "megatron_core", "qalora_group_size", "runtime_config",
+}  # fmt: skip
+
+
+@dataclass
+class Adapter:
+    """A LoRA adapter, with its tensors under the names of lora.py."""
+
+    base: str
+    rank: int
+    alpha: float
+    tensors: dict[str, Stored]
+    base_fingerprint: int | None = None
+
+    @property
+    def targets(self) -> list[str]:
+        return list(dict.fromkeys(name.split(".")[-2] for name in self.tensors))
+
+
+def adapter_to_json(base: str, rank: int, alpha: float, dropout: float, targets: list[str]) -> dict[str, Any]:
+    kind = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "base_model_name_or_path": base, "inference_mode": True}
+    shape = {"r": rank, "lora_alpha": alpha, "lora_dropout": dropout, "target_modules": targets, "bias": "none"}
+    return kind | shape
+
+
+def read_adapter(folder: Path, tensors: dict[str, Stored] | None = None) -> Adapter:
+    get = partial(setting, document := read_json(path := folder / ADAPTER_CONFIG), path=path)
+    if document.get("peft_type") != "LORA":
+        raise ValueError(f"{path}: the adapter type {document.get('peft_type')!r} is not implemented, only 'LORA'")
+    for key, value in document.items():
+        is_plain = (key, value) in (("bias", "none"), ("init_lora_weights", True), ("init_lora_weights", "gaussian"))
+        if value and key not in PEFT_KNOWN and not is_plain:
+            raise ValueError(f"{path}: {key} = {value!r:.60} is not implemented")
+    if tensors is None:
+        file = next(
+            filter(Path.exists, [folder / "adapter_model.safetensors", folder / "adapter_model.bin"]),
+            folder / "adapter_model.safetensors",
+        )
+        tensors = {re.sub(r"^base_model\.model\.(model\.)?|\.weight$", "", k): v for k, v in open_file(file).items()}
+    if not tensors or (rank := get("r", int)) < 1 or not all(re.search(r"\w\.lora_[AB]$", name) for name in tensors):
+        raise ValueError(f"{folder}: expected lora_A and lora_B tensors and no others, of a rank above 0")
+    alpha = get("lora_alpha", float) * (math.sqrt(rank) if document.get("use_rslora") else 1)
+    ours = read_json(folder / OUR_ADAPTER_FILE) if (folder / OUR_ADAPTER_FILE).exists() else {}
+    if setting(ours, "version", int, folder / OUR_ADAPTER_FILE, VERSION) > VERSION:
+        raise ValueError(f"{folder} was written by a newer flatllama; upgrade to open it")
+    return Adapter(get("base_model_name_or_path", str, default=""), rank, alpha, tensors, ours.get("base_fingerprint"))
+
+
 # Meta.
 
 
@@ -218,7 +281,11 @@ def meta_model(folder: Path) -> tuple[LlamaConfig, dict[str, Stored]]:
     by_columns = embedding.shape[1] < setting(read_json(folder / "params.json"), "dim", int, folder / "params.json")
     config = _meta_config(folder / "params.json", embedding.shape[0] * (1 if by_columns else len(shards)))
     queries = shards[0].get("layers.0.attention.wq.weight")
-    if queries and queries.shape.numel() * len(shards) < config.dim**2 and config.dim**2 % max(1, queries.shape.numel()) == 0:
+    if (
+        queries
+        and queries.shape.numel() * len(shards) < config.dim**2
+        and config.dim**2 % max(1, queries.shape.numel()) == 0
+    ):
         raise FileNotFoundError(f"{folder / f'consolidated.{len(shards):02}.pth'} is missing: the shards fall short")
     tensors = {}
     for name in dict.fromkeys(name for shard in shards for name in shard):

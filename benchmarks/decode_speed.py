@@ -21,10 +21,18 @@ from harness import DEVICE, ROOT, Work, race, table
 
 SMOLLM, PROMPT, TOKENS = "HuggingFaceTB/SmolLM2-135M", list(range(1000, 1016)), 128
 GGUF_NAMES = {
-    "layers": "blk", "embed_tokens": "token_embd", "input_layernorm": "attn_norm", "post_attention_layernorm": "ffn_norm",
-    "self_attn.q_proj": "attn_q", "self_attn.k_proj": "attn_k", "self_attn.v_proj": "attn_v",
-    "self_attn.o_proj": "attn_output", "mlp.gate_proj": "ffn_gate", "mlp.up_proj": "ffn_up", "mlp.down_proj": "ffn_down",
-}  # fmt: skip
+    "layers": "blk",
+    "embed_tokens": "token_embd",
+    "input_layernorm": "attn_norm",
+    "post_attention_layernorm": "ffn_norm",
+    "self_attn.q_proj": "attn_q",
+    "self_attn.k_proj": "attn_k",
+    "self_attn.v_proj": "attn_v",
+    "self_attn.o_proj": "attn_output",
+    "mlp.gate_proj": "ffn_gate",
+    "mlp.up_proj": "ffn_up",
+    "mlp.down_proj": "ffn_down",
+}
 
 
 def our_model(name: str, dtype: str) -> Any:
@@ -74,10 +82,17 @@ def write_gguf(name: str, path: Path) -> None:
     weights, writer = open_weights(name), gguf.GGUFWriter(path, "llama")
     c = weights.config
     for key, value in {
-        "vocab_size": c.vocab_size, "context_length": c.max_seq_len, "embedding_length": c.dim, "block_count": c.n_layers,
-        "feed_forward_length": c.ffn_dim, "head_count": c.n_heads, "head_count_kv": c.n_kv_heads,
-        "layer_norm_rms_eps": c.norm_eps, "rope_freq_base": c.rope_theta, "tokenizer_model": "none",
-    }.items():  # fmt: skip
+        "vocab_size": c.vocab_size,
+        "context_length": c.max_seq_len,
+        "embedding_length": c.dim,
+        "block_count": c.n_layers,
+        "feed_forward_length": c.ffn_dim,
+        "head_count": c.n_heads,
+        "head_count_kv": c.n_kv_heads,
+        "layer_norm_rms_eps": c.norm_eps,
+        "rope_freq_base": c.rope_theta,
+        "tokenizer_model": "none",
+    }.items():
         getattr(writer, f"add_{key}")(value)
     for key in weights.tensors:
         tensor, key = weights.read(key).float(), {"norm.weight": "output_norm.weight"}.get(key, key)
@@ -141,19 +156,36 @@ def main() -> None:
         entries["llama.cpp, F16"] = partial(llama_cpp, args.llama_cpp, f16), 2
         entries["llama.cpp, Q8_0"] = partial(llama_cpp, args.llama_cpp, q8), 8.5 / 8
     results = race({key: entry[0] for key, entry in entries.items()} | {"memory": bandwidth}, rounds=3, seconds=1)
-    memory, weights = results.pop("memory").rate, 7.5e9 if name == "8b" else sum(p.numel() for p in our_model(name, "bf16").parameters())
+    memory, weights = (
+        results.pop("memory").rate,
+        7.5e9 if name == "8b" else sum(p.numel() for p in our_model(name, "bf16").parameters()),
+    )
     best = max((r for key, r in results.items() if key.startswith("transformers")), key=lambda r: r.rate)
     table(
         ["decoding", "tokens/s", "ratio", f"of {memory / 1e9:.0f} GB/s"],
-        *([key, f"{r.rate:.1f}", f"{r.times(best):.2f}", f"{r.rate * weights * entries[key][1] / memory:.0%}"] for key, r in results.items()),
+        *(
+            [key, f"{r.rate:.1f}", f"{r.times(best):.2f}", f"{r.rate * weights * entries[key][1] / memory:.0%}"]
+            for key, r in results.items()
+        ),
     )
     if args.only_decoding:
         return
     long = list(range(1000, 1512))
     fastest = torch.bfloat16 if DEVICE.type == "cuda" else torch.float32
-    results = race({"transformers": partial(theirs, name, fastest, long, 1), "flatllama": partial(ours, name, "bf16", False, long, 1)}, rounds=3)
-    table(["prefill of 512", "tokens/s"], *([key, f"{512 * statistics.median(r.rates):,.0f}"] for key, r in results.items()))
-    for label, compiled in () if name == "8b" else (("eager", "false"), ("compiled, cold cache", "true"), ("compiled, warm cache", "true")):
+    results = race(
+        {
+            "transformers": partial(theirs, name, fastest, long, 1),
+            "flatllama": partial(ours, name, "bf16", False, long, 1),
+        },
+        rounds=3,
+    )
+    table(
+        ["prefill of 512", "tokens/s"],
+        *([key, f"{512 * statistics.median(r.rates):,.0f}"] for key, r in results.items()),
+    )
+    for label, compiled in (
+        () if name == "8b" else (("eager", "false"), ("compiled, cold cache", "true"), ("compiled, warm cache", "true"))
+    ):
         print(f"generate.py, {label}: {whole_command(name, '--compile', compiled, cache=scratch.name)}")
 
 

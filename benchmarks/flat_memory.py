@@ -80,7 +80,11 @@ def load_sharded(source: Path, ranks: int) -> None:
     from convert_weights import fill, open_weights
 
     torch.distributed.init_process_group("fake", FakeStore(), rank=0, world_size=ranks)
-    settings, world, weights = config.parse(["--train.dtype=bf16"]), train.World(torch.device("cpu"), 0, ranks), open_weights(source)
+    settings, world, weights = (
+        config.parse(["--train.dtype=bf16"]),
+        train.World(torch.device("cpu"), 0, ranks),
+        open_weights(source),
+    )
     train.materialize(model := train.meta_model(settings, weights.config, world.device), settings, world, None)
     fill(model, weights.read)
 

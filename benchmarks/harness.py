@@ -96,7 +96,7 @@ def our_run(settings: dict[str, Any]) -> Any:
     config.resolve(parsed := config.parse(flags(defaults | settings)), ranks=1)
     inputs, world = train.open_inputs(parsed), hardware.World(DEVICE)
     world.tune()
-    train.initialize(run := train.set_up(parsed, world, inputs), inputs.initial)
+    train.initialize(run := train.set_up(parsed, world, inputs), inputs)
     return run
 
 
@@ -110,7 +110,7 @@ def our_training(settings: dict[str, Any], unit: str = "tokens") -> Work:
     def work() -> float:
         train.set_lr(run, step := next(steps))
         take_step(batch := train.get_batch(run, step))
-        return batch.tokens if unit == "tokens" else run.config.train.batch_size
+        return batch.tokens if unit == "tokens" else sum(row is not None for part in batch.parts for row in part)
 
     return work
 

@@ -1,7 +1,7 @@
 """MEGABYTE beside the MEGABYTE-pytorch package, and beside Llama at equal time.
 
-    python benchmarks/megabyte.py speed
-    python benchmarks/megabyte.py quality TEXT_FILE [SECONDS]
+python benchmarks/megabyte.py speed
+python benchmarks/megabyte.py quality TEXT_FILE [SECONDS]
 """
 
 import sys
@@ -64,7 +64,10 @@ def speed() -> None:
     for title, contenders, rounds in (("training", training, 5), ("generating 1,024 bytes", generation, 1)):
         results = race(contenders, rounds)
         best = max(list(results.values())[:-1], key=lambda r: r.rate)
-        table([title, "bytes/s", "ratio"], *([name, f"{r.rate:,.0f}", f"{r.times(best):.2f}"] for name, r in results.items()))
+        table(
+            [title, "bytes/s", "ratio"],
+            *([name, f"{r.rate:,.0f}", f"{r.times(best):.2f}"] for name, r in results.items()),
+        )
 
 
 def quality(text: Path, seconds: float) -> None:
@@ -80,8 +83,19 @@ def quality(text: Path, seconds: float) -> None:
     (folder / "bpe").write_bytes(train_bpe([content[: len(content) * 9 // 10]], 2048))
     (folder / "train.txt").write_text(content[:-100_000], encoding="utf-8")
     (folder / "val.txt").write_text(content[-100_000:], encoding="utf-8")
-    base = {"data.train": folder / "train.txt", "data.val": folder / "val.txt", "data.seq_len": 2048, "train.batch_size": 2}
-    base |= {"optim.name": "muon", "optim.lr": 6e-3, "schedule.name": "wsd", "schedule.decay": 0.5, "train.compile": False}
+    base = {
+        "data.train": folder / "train.txt",
+        "data.val": folder / "val.txt",
+        "data.seq_len": 2048,
+        "train.batch_size": 2,
+    }
+    base |= {
+        "optim.name": "muon",
+        "optim.lr": 6e-3,
+        "schedule.name": "wsd",
+        "schedule.decay": 0.5,
+        "train.compile": False,
+    }
     models = {
         "MEGABYTE": {"model.arch": "megabyte"},
         "Llama on bytes": {"model.n_layers": 2},

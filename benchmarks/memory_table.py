@@ -37,11 +37,16 @@ def main() -> None:
     table(
         ["2 × 512 tokens", "peak MB", "ratio", "dry run, MB", "tokens/s"],
         *(
-            [name, f"{r.memory_mb:,.0f}", f"{r.memory_mb / results[peer].memory_mb:.2f}",
-             f"{(mb := predicted(rows[name])):,.0f} ({mb / r.memory_mb - 1:+.0%})" if name in rows else "", f"{r.rate:,.0f}"]
+            [
+                name,
+                f"{r.memory_mb:,.0f}",
+                f"{r.memory_mb / results[peer].memory_mb:.2f}",
+                f"{(mb := predicted(rows[name])):,.0f} ({mb / r.memory_mb - 1:+.0%})" if name in rows else "",
+                f"{r.rate:,.0f}",
+            ]
             for name, r in results.items()
         ),
-    )  # fmt: skip
+    )
 
 
 if __name__ == "__main__":

@@ -44,7 +44,9 @@ def train(data: Path, name: str, settings: dict[str, Any], lr: float) -> list[di
     arguments = flags(BASE | settings | {"data.train": data, "optim.lr": lr, "train.out_dir": folder})
     if not (folder / "model").exists():
         environment = os.environ | {"OMP_NUM_THREADS": "1"}
-        subprocess.run([sys.executable, ROOT / "train.py", *arguments], env=environment, capture_output=True, check=True)
+        subprocess.run(
+            [sys.executable, ROOT / "train.py", *arguments], env=environment, capture_output=True, check=True
+        )
     return read_rows(folder / "metrics.jsonl")
 
 

@@ -33,6 +33,19 @@ SMALL_RUN = {
 }  # fmt: skip
 
 
+FROM_INIT = dict.fromkeys(["model.dim", "model.n_layers", "model.n_heads", "model.n_kv_heads"])  # unsets the shape
+
+
+def write_examples(path):
+    words = SAMPLE_TEXT.split()
+    rows = (
+        {"prompt": " ".join(words[i : i + 1 + i % 3]), "completion": " ".join(words[i + 5 : i + 6 + i % 2])}
+        for i in range(40)
+    )
+    path.write_text("\n".join(json.dumps({key: text[:20] for key, text in row.items()}) for row in rows))
+    return path
+
+
 def missing(what):
     """In CI, an oracle that is not there is a failure."""
     if os.environ.get("CI"):
@@ -99,7 +112,7 @@ def set_up(data, settings=None, world=None):
     parsed, world = config.parse(flags("unused", data, settings)), world or train.World(torch.device("cpu"))
     config.resolve(parsed, world.size)
     inputs = train.open_inputs(parsed)
-    train.initialize(ready := train.set_up(parsed, world, inputs), inputs.initial)
+    train.initialize(ready := train.set_up(parsed, world, inputs), inputs)
     return ready
 
 
@@ -119,12 +132,16 @@ def command(script, *arguments, ranks=0):
 
 def cli(script, *arguments, ranks=0, stdin="", env=None, **options):
     options = {"capture_output": True, "encoding": "utf-8", "timeout": 240} | options
-    return subprocess.run(command(script, *arguments, ranks=ranks), input=stdin, env=os.environ | (env or {}), **options)
+    return subprocess.run(
+        command(script, *arguments, ranks=ranks), input=stdin, env=os.environ | (env or {}), **options
+    )
 
 
 def on_ranks(ranks, jobs, env=None):
     """Run each [function of tests/ranks.py, *arguments] in real processes, with one launch for all."""
-    result = cli("tests/ranks.py", json.dumps(jobs, default=str), ranks=ranks, env={"PYTHONPATH": str(ROOT)} | (env or {}))
+    result = cli(
+        "tests/ranks.py", json.dumps(jobs, default=str), ranks=ranks, env={"PYTHONPATH": str(ROOT)} | (env or {})
+    )
     assert result.returncode == 0, result.stderr[-6000:]
     return result
 
@@ -158,5 +175,7 @@ def save_model(model, folder, tokenizer="bytes", **options):
     from tokenizer import load_tokenizer
 
     tensors = {name if "lm_head" in name else f"model.{name}": t for name, t in model.state_dict().items()}
-    write_folder(folder, model_files(model.config, load_tokenizer(tokenizer), torch.float32), tensors.items(), **options)
+    write_folder(
+        folder, model_files(model.config, load_tokenizer(tokenizer), torch.float32), tensors.items(), **options
+    )
     return folder

@@ -9,6 +9,8 @@ import torch.distributed as dist
 
 import train
 from data import IGNORE
+from privacy import PrivateGradient
+
 from helpers import run, set_up  # noqa: F401
 
 
@@ -42,6 +44,14 @@ def hessian(out, data, settings):
     whole = ready.optimizer.state[ready.model.lm_head.weight]["h"].full_tensor()
     if dist.get_rank() == 0:
         torch.save(whole, out)
+
+
+def private_noise(out):
+    private = PrivateGradient(layer := torch.nn.Linear(500, 400), 1000, 10, clip=0.5, noise_multiplier=3)
+    if dist.get_rank() == 0:
+        private.add_example(layer(torch.ones(500)).sum())
+    private.finish()
+    torch.save(layer.weight.grad, f"{out}{dist.get_rank()}")
 
 
 if __name__ == "__main__":

@@ -8,8 +8,9 @@ import pytest
 
 import checkpoint
 import config
-from helpers import assert_same_weights, cli, column, flags, run, weights_of
 from run_folder import claim
+
+from helpers import assert_same_weights, cli, column, flags, run, weights_of
 
 EVERY_2 = {"train.checkpoint_every": 2}
 

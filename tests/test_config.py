@@ -10,7 +10,9 @@ def resolved(*arguments, ranks=1):
 
 
 def test_the_command_line_overrides_the_file_and_the_resolved_file_reads_back(tmp_path):
-    (tmp_path / "a.toml").write_bytes('[train]\r\nsteps = 5\r\nsample_prompt = "é"\r\n[optim]\r\nlr = 1'.encode("utf-16"))
+    (tmp_path / "a.toml").write_bytes(
+        '[train]\r\nsteps = 5\r\nsample_prompt = "é"\r\n[optim]\r\nlr = 1'.encode("utf-16")
+    )
     first = resolved("--config", str(tmp_path / "a.toml"), "--train.epochs=2", "--optim.betas", "0.8", "0.9",
                      "--train.compile", "false", "--data.val", "a b", "2024", "--schedule.warmup", "7")  # fmt: skip
     assert (first.train.steps, first.train.epochs, first.optim.lr, first.optim.betas) == (None, 2, 1, [0.8, 0.9])

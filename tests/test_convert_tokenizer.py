@@ -4,8 +4,9 @@ import pytest
 import sentencepiece
 
 from convert_tokenizer import tokenizer_files
-from helpers import SAMPLE_TEXT, SCRIPTS
 from tokenizer import load_tokenizer, train_bpe
+
+from helpers import SAMPLE_TEXT, SCRIPTS
 
 CHAT = [{"role": role, "content": f"the {role} says so"} for role in ("system", "user", "assistant", "user")]
 
@@ -19,12 +20,16 @@ def trained_here(tmp_path):
 @pytest.fixture
 def unigram_with_nfkc(tmp_path):
     model, lines = io.BytesIO(), iter(SAMPLE_TEXT.splitlines())
-    sentencepiece.SentencePieceTrainer.train(sentence_iterator=lines, model_writer=model, vocab_size=600, byte_fallback=True, minloglevel=2)
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=lines, model_writer=model, vocab_size=600, byte_fallback=True, minloglevel=2
+    )
     (tmp_path / "unigram").write_bytes(model.getvalue())
     return tmp_path / "unigram"
 
 
-@pytest.mark.parametrize("source", ["bytes", "smollm", "llama3_file", "sentencepiece_file", "trained_here", "unigram_with_nfkc"])
+@pytest.mark.parametrize(
+    "source", ["bytes", "smollm", "llama3_file", "sentencepiece_file", "trained_here", "unigram_with_nfkc"]
+)
 def test_transformers_and_we_read_an_exported_tokenizer_to_the_same_ids(tmp_path, request, transformers, source):
     ours = load_tokenizer(source if source == "bytes" else request.getfixturevalue(source))
     for name, content in tokenizer_files(ours).items():

@@ -9,9 +9,10 @@ from safetensors.torch import load_file, save_file
 
 from convert_weights import export, load_model, open_weights
 from generate import generate
-from helpers import as_transformers, assert_same_weights, cli, random_llama, run, save_model, weights_of
 from model import PRESETS, RopeScaling
 from weight_formats import _meta_config, config_from_json, config_to_json
+
+from helpers import FROM_INIT, as_transformers, assert_same_weights, cli, random_llama, run, save_model, weights_of
 
 TOKENS = torch.arange(64)[None] * 3 % 250
 META = {"dim": 64, "n_layers": 2, "n_heads": 16, "n_kv_heads": 8, "multiple_of": 32, "norm_eps": 1e-5, "vocab_size": -1}
@@ -55,7 +56,11 @@ def meta_logits(w, tokens):
         q, k, v = ((norm(x, layer + "attention_norm") @ w[f"{layer}attention.w{n}"].T).view(64, -1, 4) for n in "qkv")
         q, k = (torch.view_as_real(torch.view_as_complex(t.view(64, -1, 2, 2)) * turn).flatten(2) for t in (q, k))
         scores = torch.einsum("thd,shd->hts", q, k.repeat_interleave(2, 1)) / 2 + torch.full((64, 64), -1e30).triu(1)
-        x = x + torch.einsum("hts,shd->thd", scores.softmax(-1), v.repeat_interleave(2, 1)).flatten(1) @ w[layer + "attention.wo"].T
+        x = (
+            x
+            + torch.einsum("hts,shd->thd", scores.softmax(-1), v.repeat_interleave(2, 1)).flatten(1)
+            @ w[layer + "attention.wo"].T
+        )
         gate, up = (norm(x, layer + "ffn_norm") @ w[f"{layer}feed_forward.w{n}"].T for n in "13")
         x = x + (F.silu(gate) * up) @ w[layer + "feed_forward.w2"].T
     return norm(x, "norm") @ w["output"].T
@@ -194,7 +199,9 @@ def test_output_is_whole_or_absent_and_replaces_nothing_unasked(tmp_path):
 @pytest.mark.parametrize("source", ["bytes", "sentencepiece_file"])
 def test_a_model_trained_here_gives_the_same_text_in_transformers(tmp_path, text_file, transformers, request, source):
     tokenizer = source if source == "bytes" else request.getfixturevalue(source)
-    run(tmp_path, text_file, {"data.tokenizer": tokenizer, "train.steps": 30, "data.seq_len": 32, "train.batch_size": 4})
+    run(
+        tmp_path, text_file, {"data.tokenizer": tokenizer, "train.steps": 30, "data.seq_len": 32, "train.batch_size": 4}
+    )
     theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "model")
     their_tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "model")
     ids = theirs.generate(**their_tokenizer("The", return_tensors="pt"), max_new_tokens=20, do_sample=False)[0]
@@ -205,6 +212,5 @@ def test_a_model_trained_here_gives_the_same_text_in_transformers(tmp_path, text
 def test_training_starts_from_a_meta_folder_with_the_tokenizer_one_level_up(tmp_path, text_file):
     folder = write_meta(tmp_path / "7B", 2, 1)
     shutil.copy(save_model(random_llama(), tmp_path / "other") / "tokenizer.json", tmp_path)
-    shape = dict.fromkeys(["model.dim", "model.n_layers", "model.n_heads", "model.n_kv_heads"])
-    run(tmp_path / "run", text_file, shape | {"model.init": folder, "optim.lr": 0, "train.steps": 1})
+    run(tmp_path / "run", text_file, FROM_INIT | {"model.init": folder, "optim.lr": 0, "train.steps": 1})
     assert_same_weights(folder, tmp_path / "run")

@@ -10,8 +10,9 @@ import pytest
 
 import data
 from data import IGNORE, Corpus, batch_indices, find_files, load_corpus, micro_batches, permute
-from helpers import SAMPLE_TEXT, oracle
 from tokenizer import load_tokenizer
+
+from helpers import SAMPLE_TEXT, oracle
 
 BYTES = load_tokenizer("bytes")
 DOCUMENTS = ["naïve café\nsecond line", "a\u2028b \u0085 中文 🔥", '{"text": "not a row"} <|endoftext|>']
@@ -131,7 +132,10 @@ def test_folders_and_globs_expand_in_natural_order_without_hidden_files(tmp_path
         (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_text("x")
     assert [p.name for p in find_files([str(folder)])] == ["part2.txt", "part10.txt", "a.txt"]
-    assert [p.name for p in find_files([f"{tmp_path}/*/part*", str(folder / "part2.txt")])] == ["part2.txt", "part10.txt"]
+    assert [p.name for p in find_files([f"{tmp_path}/*/part*", str(folder / "part2.txt")])] == [
+        "part2.txt",
+        "part10.txt",
+    ]
     with pytest.raises(FileNotFoundError, match="nothing.*no files"):
         find_files([str(tmp_path / "nothing")])
 

@@ -7,8 +7,9 @@ import torch.nn.functional as F
 
 from data import load_corpus
 from evaluate import evaluate
-from helpers import as_transformers, cli, random_llama, save_model
 from tokenizer import load_tokenizer
+
+from helpers import as_transformers, cli, random_llama, save_model
 
 DOCUMENTS = ["naïve café, 中文 and more words than fit in a window", " short"]
 
@@ -24,7 +25,9 @@ def test_the_command_scores_every_token_once_as_transformers_would(tmp_path, row
     ids = torch.tensor([256, *DOCUMENTS[0].encode(), 256, *DOCUMENTS[1].encode(), 256])
     windows = (ids[start : start + 17] for start in range(0, len(ids) - 1, 16))
     nats = sum(F.cross_entropy(theirs(w[None, :-1]).logits[0], w[1:], reduction="sum").item() for w in windows)
-    result = cli("evaluate.py", save_model(model, tmp_path / "model"), "--data", rows, "--seq_len", 16, "--batch_size", 3)
+    result = cli(
+        "evaluate.py", save_model(model, tmp_path / "model"), "--data", rows, "--seq_len", 16, "--batch_size", 3
+    )
     loss, size = nats / (len(ids) - 1), len("".join(DOCUMENTS).encode())
     expected = {"loss": loss, "perplexity": math.exp(loss), "bpb": nats / math.log(2) / size, "tokens": len(ids) - 1}
     assert json.loads(result.stdout) == pytest.approx(expected, rel=1e-5)

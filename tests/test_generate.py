@@ -9,8 +9,9 @@ import torch
 import generate as generate_module
 from convert_weights import load_model
 from generate import Continuation, generate, pick, printable, stream_tokens
-from helpers import cli, random_llama, save_model
 from tokenizer import load_tokenizer
+
+from helpers import cli, random_llama, save_model
 
 BYTES = load_tokenizer("bytes")
 
@@ -20,7 +21,7 @@ def logits_while_decoding(model, prompts, count, compiler=None):
 
     def choose(logits):
         seen.append(logits.float().cpu().clone())
-        return logits.argmax(-1)
+        return torch.full((len(logits),), 7 * len(seen) % 250)
 
     list(stream_tokens(model, prompts, count, choose, compiler))
     return torch.stack(seen, dim=1)
@@ -83,7 +84,8 @@ def test_a_seed_repeats_a_sample_and_padding_ids_never_come():
 
 
 @pytest.mark.parametrize(
-    ("stop", "expected"), [([], "é中🔥 STOP STOPPED!"), (["STOPP"], "é中🔥 STOP "), ([32], "é中🔥"), (["!?"], "é中🔥 STOP STOPPED!")]
+    ("stop", "expected"),
+    [([], "é中🔥 STOP STOPPED!"), (["STOPP"], "é中🔥 STOP "), ([32], "é中🔥"), (["!?"], "é中🔥 STOP STOPPED!")],
 )
 def test_streamed_text_is_whole_characters_and_ends_before_a_stop(stop, expected):
     answer, pieces = Continuation(BYTES, "x", stop), []
@@ -130,7 +132,9 @@ def test_stdout_holds_only_the_continuation(main):
     assert main(stdin="é".encode()) == main("--prompt", "é") == greedy("é")
 
 
-@pytest.mark.parametrize("content", ["\ufeffa\r\n\r\nlonger one\r\né", '{"prompt": "a"}\n{"prompt": "longer one"}\n{"prompt": "é"}'])
+@pytest.mark.parametrize(
+    "content", ["\ufeffa\r\n\r\nlonger one\r\né", '{"prompt": "a"}\n{"prompt": "longer one"}\n{"prompt": "é"}']
+)
 def test_a_file_of_prompts_gives_a_row_for_each(main, tmp_path, content):
     (tmp_path / "prompts").write_bytes(content.encode())
     rows = [json.loads(line) for line in main("--prompts", tmp_path / "prompts", "--batch_size", 2).split("\n")[:-1]]

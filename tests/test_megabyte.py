@@ -3,6 +3,7 @@ import random
 
 import pytest
 import torch
+from test_generate import BYTES, logits_while_decoding
 from torch.utils.flop_counter import FlopCounterMode
 
 import config
@@ -10,11 +11,18 @@ from convert_weights import fill, load_model
 from data import load_corpus
 from evaluate import evaluate
 from generate import generate
-from helpers import assert_same_weights, cli, column, on_ranks, rows_of, run
 from model import PRESETS, Megabyte, MegabyteConfig
-from test_generate import BYTES, logits_while_decoding
 
-SMALL = {"model.arch": "megabyte", "model.dim": 24, "model.n_layers": 1, "model.local_dim": 32, "model.local_layers": 1, "data.seq_len": 18}
+from helpers import assert_same_weights, cli, column, on_ranks, rows_of, run
+
+SMALL = {
+    "model.arch": "megabyte",
+    "model.dim": 24,
+    "model.n_layers": 1,
+    "model.local_dim": 32,
+    "model.local_layers": 1,
+    "data.seq_len": 18,
+}
 
 
 def random_megabyte(patch_size=4, context=64):
@@ -73,7 +81,9 @@ def test_prompts_of_any_length_give_the_same_bytes_cached_batched_and_plain():
 def test_each_level_runs_once_for_each_of_its_tokens_and_the_context_slides():
     model, seen = random_megabyte(), {"global_model": 0, "local_model": 0}
     for name in seen:
-        getattr(model, name).norm.register_forward_hook(lambda _m, _i, out, name=name: seen.update({name: seen[name] + out.shape[1]}))
+        getattr(model, name).norm.register_forward_hook(
+            lambda _m, _i, out, name=name: seen.update({name: seen[name] + out.shape[1]})
+        )
     logits_while_decoding(model, [[1]], 32)
     assert seen == {"global_model": 9, "local_model": 33}
     assert len(generate(random_megabyte(context=10), BYTES, [b"a", b"abcdefg"], 40, stop=None)) == 2
@@ -90,8 +100,12 @@ def test_a_binary_file_is_learnt_and_written_back_with_its_zero_bytes(tmp_path):
     pattern = b"\x1f\x8b\x00\xff\r\n\xfe"  # it opens as gzip does
     (data := tmp_path / "data.bin").write_bytes(pattern * 300)
     assert load_corpus([str(data)], BYTES, 8, None).stream.tolist() == [256, *pattern * 300, 256]
-    rows = run(tmp_path / "run", data, SMALL | {"data.raw": True, "train.steps": 80, "optim.lr": 1e-2, "train.eval_rows": 0})
-    scores = evaluate(*load_model(tmp_path / "run", device="cpu"), load_corpus([str(data)], BYTES, 18, None).split(0.05)[1])
+    rows = run(
+        tmp_path / "run", data, SMALL | {"data.raw": True, "train.steps": 80, "optim.lr": 1e-2, "train.eval_rows": 0}
+    )
+    scores = evaluate(
+        *load_model(tmp_path / "run", device="cpu"), load_corpus([str(data)], BYTES, 18, None).split(0.05)[1]
+    )
     assert scores["loss"] == pytest.approx(rows[-1]["val_loss"], abs=1e-5) and scores["loss"] < math.log(7) / 4
     arguments = tmp_path / "run", "--raw", "--temperature", 0, "--max_new_tokens", 11
     assert cli("generate.py", *arguments, stdin=pattern[:3], encoding=None).stdout == (pattern * 2)[3:]
@@ -113,7 +127,9 @@ def test_it_works_with_the_other_features_on_1_and_2_ranks(tmp_path, text_file):
     on_ranks(2, jobs, env={"TORCH_COMPILE_BACKEND": "aot_eager"})
     for name, case in cases.items():
         settings = SMALL | case | {"train.compile": False}
-        expected = pytest.approx(column(run(tmp_path / name, text_file, settings)), abs=1e-4 if name == "plain" else 0.04)
+        expected = pytest.approx(
+            column(run(tmp_path / name, text_file, settings)), abs=1e-4 if name == "plain" else 0.04
+        )
         assert column(rows_of(tmp_path / f"{name}2")) == expected, name
         for stop in (3, None):
             run(tmp_path / f"{name}-resumed", text_file, settings, stop)

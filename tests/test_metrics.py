@@ -1,7 +1,8 @@
 import pytest
 
-from helpers import cli, oracle
 from metrics import Metrics, read_rows
+
+from helpers import cli, oracle
 
 
 def test_a_resumed_log_drops_later_rows_and_half_a_line(tmp_path):

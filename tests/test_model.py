@@ -5,8 +5,9 @@ import torch
 import torch.nn.functional as F
 from torch.utils.flop_counter import FlopCounterMode
 
-from helpers import as_transformers, random_llama
 from model import PRESETS, Llama, LlamaConfig, RopeScaling, rope_angles
+
+from helpers import as_transformers, random_llama
 
 PUBLISHED = {
     "llama1-7b": 6_738_415_616, "llama2-7b": 6_738_415_616, "llama2-13b": 13_015_864_320,

@@ -7,8 +7,9 @@ from torch import nn
 
 import optim
 import train
-from helpers import assert_same_weights, column, on_ranks, oracle, rows_of, run, set_up
 from optim import AdamW, AdamW8bit, Muon, Rounded, Sophia, build_optimizer, lr_factor, parameter_groups
+
+from helpers import assert_same_weights, column, on_ranks, oracle, rows_of, run, set_up
 
 OURS = ["adamw", "adamw8bit", "sophia", "muon"]
 WIDE = {"model.dim": 96, "model.n_layers": 1, "optim.hessian_every": 2, "optim.lr": 1e-3}  # wide enough for 8 bits
@@ -35,8 +36,16 @@ def distance(ours, theirs):
     ("name", "options", "reference"),
     [
         ("constant", {}, lambda t, o: t.get_constant_schedule(o)),
-        ("cosine", {"final": 0.1}, lambda t, o: t.optimization.get_cosine_with_min_lr_schedule_with_warmup(o, 10, 100, min_lr_rate=0.1)),
-        ("polynomial", {"final": 0.1, "power": 2}, lambda t, o: t.get_polynomial_decay_schedule_with_warmup(o, 10, 100, 0.1, 2)),
+        (
+            "cosine",
+            {"final": 0.1},
+            lambda t, o: t.optimization.get_cosine_with_min_lr_schedule_with_warmup(o, 10, 100, min_lr_rate=0.1),
+        ),
+        (
+            "polynomial",
+            {"final": 0.1, "power": 2},
+            lambda t, o: t.get_polynomial_decay_schedule_with_warmup(o, 10, 100, 0.1, 2),
+        ),
         ("wsd", {"decay": 30}, lambda t, o: t.get_wsd_schedule(o, 10, 30, 100, decay_type="linear")),
         ("wsd", {"decay": 0.3, "tail": "cosine"}, lambda t, o: t.get_wsd_schedule(o, 10, 30, 100, decay_type="cosine")),
     ],
@@ -50,8 +59,15 @@ def test_schedules_match_transformers_after_a_linear_warm_up(transformers, name,
 
 def test_norms_do_not_decay_and_the_head_is_not_hidden():
     model = nn.Sequential(nn.Embedding(9, 4), nn.Linear(4, 4), nn.RMSNorm(4), nn.Linear(4, 9, bias=False))
-    groups = {g["kind"]: ([tuple(p.shape) for p in g["params"]], g["weight_decay"]) for g in parameter_groups(model, 0.1)}
-    assert groups == {"embedding": ([(9, 4)], 0.1), "hidden": ([(4, 4)], 0.1), "vector": ([(4,), (4,)], 0), "head": ([(9, 4)], 0.1)}
+    groups = {
+        g["kind"]: ([tuple(p.shape) for p in g["params"]], g["weight_decay"]) for g in parameter_groups(model, 0.1)
+    }
+    assert groups == {
+        "embedding": ([(9, 4)], 0.1),
+        "hidden": ([(4, 4)], 0.1),
+        "vector": ([(4,), (4,)], 0),
+        "head": ([(9, 4)], 0.1),
+    }
 
 
 @pytest.mark.parametrize("shape", [(), (7,), (40, 256), (8, 3, 3, 3)])
@@ -84,7 +100,9 @@ def test_a_block_with_gradients_of_0_a_millionth_and_1_stays_bounded():
     gradient = torch.tensor([0, 1e-6, 1, 1e-3]).repeat(32, 32)
     for flicker in (lambda step: gradient, lambda step: gradient * (step % 7 == 0)):
         moved, _ = trajectory(lambda p: AdamW8bit(p, weight_decay=0), (32, 128), 50, gradient=flicker)
-        assert not moved[gradient == 0].any() and moved.abs().max() <= 50 * 1e-3 * 1.02 and (moved[gradient > 0] < 0).all()
+        assert (
+            not moved[gradient == 0].any() and moved.abs().max() <= 50 * 1e-3 * 1.02 and (moved[gradient > 0] < 0).all()
+        )
 
 
 def test_a_rare_embedding_row_tracks_fp32_adam():
@@ -92,7 +110,9 @@ def test_a_rare_embedding_row_tracks_fp32_adam():
         return torch.ones(40, 256).index_fill(0, torch.tensor(3), float(step == 5))
 
     ours = trajectory(lambda p: AdamW8bit([{"params": p, "kind": "embedding"}]), steps=200, gradient=gradient)
-    torch.testing.assert_close(ours[0], trajectory(torch.optim.AdamW, steps=200, gradient=gradient)[0], atol=1e-5, rtol=0)
+    torch.testing.assert_close(
+        ours[0], trajectory(torch.optim.AdamW, steps=200, gradient=gradient)[0], atol=1e-5, rtol=0
+    )
 
 
 @pytest.mark.parametrize("kind", [AdamW, AdamW8bit, Sophia, Muon])
@@ -152,9 +172,13 @@ def test_muon_treats_the_parts_of_a_fused_projection_alone_and_leaves_the_rest_t
     gradient = torch.randn(48, 32, generator=torch.Generator().manual_seed(0))
 
     def step(rows, **group):
-        return trajectory(lambda p: Muon([{"params": p, **group}], weight_decay=0), rows.shape, 1, gradient=lambda _: rows)[0]
+        return trajectory(
+            lambda p: Muon([{"params": p, **group}], weight_decay=0), rows.shape, 1, gradient=lambda _: rows
+        )[0]
 
-    torch.testing.assert_close(step(gradient, splits=[32, 8, 8]), torch.cat([step(g) for g in gradient.split([32, 8, 8])]))
+    torch.testing.assert_close(
+        step(gradient, splits=[32, 8, 8]), torch.cat([step(g) for g in gradient.split([32, 8, 8])])
+    )
     torch.testing.assert_close(step(gradient, kind="head"), -1e-3 * gradient.sign(), atol=1e-6, rtol=0)
 
 
@@ -178,15 +202,24 @@ def test_each_optimizer_resumes_exactly_and_in_backward_takes_the_ordinary_step(
     settings = WIDE | {"optim.name": name, "train.dtype": dtype, "optim.clip": 0, "model.tie_embeddings": True}
     rows = run(tmp_path / "a", text_file, settings)
     for stop in (3, None):
-        hooked = run(tmp_path / "b", text_file, settings | {"optim.in_backward": True, "train.activation_checkpointing": True}, stop)
+        hooked = run(
+            tmp_path / "b",
+            text_file,
+            settings | {"optim.in_backward": True, "train.activation_checkpointing": True},
+            stop,
+        )
     assert_same_weights(tmp_path / "a", tmp_path / "b")
-    assert column(hooked, "grad_norm") == pytest.approx(column(rows, "grad_norm"), rel=0.01 if dtype == "bf16" else 1e-5)
+    assert column(hooked, "grad_norm") == pytest.approx(
+        column(rows, "grad_norm"), rel=0.01 if dtype == "bf16" else 1e-5
+    )
     assert rows[-1]["loss"] < rows[0]["loss"] and ("clipped_share" in rows[-1]) == (name == "sophia")
 
 
 def test_in_backward_holds_one_gradient_at_a_time(text_file):
     ready, alive = set_up(text_file, {"optim.in_backward": True}), []
-    ready.optimizer.register_step_pre_hook(lambda *_: alive.append(sum(p.grad is not None for p in ready.model.parameters())))
+    ready.optimizer.register_step_pre_hook(
+        lambda *_: alive.append(sum(p.grad is not None for p in ready.model.parameters()))
+    )
     train.choose_step(ready)(train.get_batch(ready, 1))
     assert alive == [1] * len(list(ready.model.parameters()))
 
@@ -194,7 +227,9 @@ def test_in_backward_holds_one_gradient_at_a_time(text_file):
 def test_a_non_finite_gradient_in_backward_stops_without_saving(tmp_path, text_file, monkeypatch):
     run(tmp_path, text_file, {"optim.in_backward": True}, stop_after=2)
     loss = train.summed_cross_entropy
-    monkeypatch.setattr(train, "summed_cross_entropy", lambda h, *a, **k: (h.register_hook(lambda g: g * math.inf), loss(h, *a, **k))[1])
+    monkeypatch.setattr(
+        train, "summed_cross_entropy", lambda h, *a, **k: (h.register_hook(lambda g: g * math.inf), loss(h, *a, **k))[1]
+    )
     with pytest.raises(FloatingPointError, match="gradient is not finite at step 3"):
         run(tmp_path, text_file, {"optim.in_backward": True, "train.checkpoint_every": 1})
     assert [path.name for path in tmp_path.glob("checkpoints/step*")] == ["step_2"]
@@ -208,11 +243,18 @@ def test_ours_train_alike_on_1_and_2_ranks_and_their_state_moves_between_them(tm
     cases["bf16"] = WIDE | {"optim.name": "adamw8bit", "train.dtype": "bf16"}
     jobs = [["hessian", tmp_path / "hessian.pt", text_file, cases["sophia"]]]
     for name, settings in cases.items():
-        jobs += [["run", tmp_path / f"{name}-whole", text_file, settings], ["run", tmp_path / f"{name}-moved", text_file, settings, 3]]
+        jobs += [
+            ["run", tmp_path / f"{name}-whole", text_file, settings],
+            ["run", tmp_path / f"{name}-moved", text_file, settings, 3],
+        ]
         jobs += [["run", tmp_path / f"{name}-resumed", text_file, settings, stop] for stop in (3, None)]
     on_ranks(2, jobs, env={"TORCH_COMPILE_BACKEND": "aot_eager"})
     for name, settings in cases.items():
-        plain = settings | {"optim.in_backward": False, "train.compile": False} | ({"optim.clip": 0} if "hooked" in name else {})
+        plain = (
+            settings
+            | {"optim.in_backward": False, "train.compile": False}
+            | ({"optim.clip": 0} if "hooked" in name else {})
+        )
         expected = pytest.approx(column(run(tmp_path / name, text_file, plain)), abs=0.02 if name == "bf16" else 1e-4)
         assert column(rows_of(tmp_path / f"{name}-whole")) == expected, name
         assert column(run(tmp_path / f"{name}-moved", text_file, plain)) == expected, name

@@ -5,20 +5,45 @@ import math
 import pytest
 import torch
 from safetensors.torch import load_file
+from test_generate import logits_while_decoding
 from torch import nn
 
 import quant
 from convert_weights import load_model
 from data import load_corpus
 from evaluate import evaluate
-from helpers import assert_same_weights, cli, column, on_ranks, oracle, random_llama, rows_of, run, save_model, set_up, weights_of
 from optim import AdamW
 from quant import convert, int_matmul
-from test_generate import logits_while_decoding
+
+from helpers import (
+    FROM_INIT,
+    as_transformers,
+    assert_same_weights,
+    cli,
+    column,
+    on_ranks,
+    oracle,
+    random_llama,
+    rows_of,
+    run,
+    save_model,
+    set_up,
+    weights_of,
+)
 
 TRAINING = ["int8_mixed", "int8_weights", "bitnet"]
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
-SHAPES = [(1, 1, 1), (1, 64, 33), (5, 1, 7), (17, 33, 1), (3, 7, 5), (33, 1000, 24), (64, 128, 96), (0, 8, 8), (2, 2**17 + 9, 2)]
+SHAPES = [
+    (1, 1, 1),
+    (1, 64, 33),
+    (5, 1, 7),
+    (17, 33, 1),
+    (3, 7, 5),
+    (33, 1000, 24),
+    (64, 128, 96),
+    (0, 8, 8),
+    (2, 2**17 + 9, 2),
+]
 
 
 def check_products(kernel, top, device="cpu"):
@@ -76,14 +101,18 @@ def test_int8_mixed_agrees_with_torchao_and_both_differ_from_float(layer):
     convert(ours, "int8_mixed")
     oracle("torchao").quantize_(theirs, training.Int8MixedPrecisionTrainingConfig(module_swap=True))
     expected = results(theirs, *data)
-    assert max(distances(results(ours, *data), expected)) < 3e-4 < 3e-3 < min(distances(expected, results(model, *data)))
+    assert (
+        max(distances(results(ours, *data), expected)) < 3e-4 < 3e-3 < min(distances(expected, results(model, *data)))
+    )
 
 
 @pytest.mark.parametrize("matmul", quant.MATMULS)
 def test_each_matmul_has_its_own_switch(layer, matmul):
     model, *data = layer
     convert(ours := copy.deepcopy(model), "int8_mixed", [matmul])
-    assert [d > 1e-5 for d in distances(results(ours, *data), results(model, *data))] == [m == matmul for m in quant.MATMULS]
+    assert [d > 1e-5 for d in distances(results(ours, *data), results(model, *data))] == [
+        m == matmul for m in quant.MATMULS
+    ]
 
 
 def test_bitnet_follows_the_straight_through_formula(layer):
@@ -130,12 +159,12 @@ def test_int8_weights_keep_no_float_copy_and_take_tiny_steps_and_decay():
 @pytest.mark.parametrize("columns", [1, 4, 7, 64])
 def test_packing_loses_nothing(columns):
     codes = torch.randint(-1, 2, (5, columns), dtype=torch.int8)
-    assert quant.pack(codes).shape == (5, math.ceil(columns / 4)) and quant.unpack(quant.pack(codes), columns).equal(codes)
+    assert quant.pack(codes).shape == (5, math.ceil(columns / 4)) and quant.unpack(quant.pack(codes), columns).equal(
+        codes
+    )
 
 
 def test_a_transformers_llama_converts_and_its_norms_move(transformers):
-    from helpers import as_transformers
-
     model = as_transformers(random_llama())
     block, before = model.model.layers[0], model.model.layers[0].input_layernorm.weight.clone()
     convert(model, "bitnet")
@@ -145,9 +174,10 @@ def test_a_transformers_llama_converts_and_its_norms_move(transformers):
 
 
 def test_a_bitnet_that_starts_from_a_llama_inherits_its_norms(tmp_path, text_file):
-    shape = dict.fromkeys(["model.dim", "model.n_layers", "model.n_heads", "model.n_kv_heads"])
     llama = random_llama()
-    block = set_up(text_file, shape | {"model.init": save_model(llama, tmp_path / "m"), "quant.mode": "bitnet"}).model.layers[1]
+    block = set_up(
+        text_file, FROM_INIT | {"model.init": save_model(llama, tmp_path / "m"), "quant.mode": "bitnet"}
+    ).model.layers[1]
     assert block.mlp.up_proj.norm.weight.equal(llama.layers[1].post_attention_layernorm.weight)
     assert (block.self_attn.o_proj.norm.weight == 1).all() and not list(block.input_layernorm.parameters())
 
@@ -158,7 +188,12 @@ def test_each_mode_resumes_exactly_also_in_backward_and_recomputed(tmp_path, tex
     settings = {"quant.mode": mode, "optim.name": optimizer, "model.dim": 96, "model.n_layers": 1, "optim.clip": 0}
     rows = run(tmp_path / "a", text_file, settings)
     for stop in (3, None):
-        run(tmp_path / "b", text_file, settings | {"optim.in_backward": True, "train.activation_checkpointing": True}, stop)
+        run(
+            tmp_path / "b",
+            text_file,
+            settings | {"optim.in_backward": True, "train.activation_checkpointing": True},
+            stop,
+        )
     assert_same_weights(tmp_path / "a", tmp_path / "b")
     assert rows[-1]["loss"] < rows[0]["loss"] - 0.5
 
@@ -170,7 +205,9 @@ def test_a_block_compiles_without_a_graph_break(device, mode):
     x, weight = torch.arange(40, device=device)[None], model.layers[0].mlp.up_proj.weight
     eager = torch.autograd.grad(model(x).square().mean(), weight)[0]
     torch.compiler.reset()
-    model.layers[0].compile(fullgraph=True, backend="inductor" if device == "cuda" or mode == "int8_mixed" else "aot_eager")
+    model.layers[0].compile(
+        fullgraph=True, backend="inductor" if device == "cuda" or mode == "int8_mixed" else "aot_eager"
+    )
     assert distances(torch.autograd.grad(model(x).square().mean(), weight), [eager])[0] < 0.01
 
 
@@ -180,10 +217,15 @@ def test_33_rows_on_two_ranks_gather_step_save_and_resume(tmp_path, text_file):
     extra = {"optim.in_backward": True, "optim.name": "adamw8bit", "train.compile": True, "train.dtype": "mixed"}
     cases |= {f"{mode}-all": settings | extra for mode, settings in cases.items()}
     jobs = [["run", tmp_path / f"{name}-whole", text_file, settings] for name, settings in cases.items()]
-    jobs += [["run", tmp_path / f"{name}-resumed", text_file, cases[name], stop] for name in TRAINING for stop in (3, None)]
+    jobs += [
+        ["run", tmp_path / f"{name}-resumed", text_file, cases[name], stop] for name in TRAINING for stop in (3, None)
+    ]
     on_ranks(2, jobs, env={"TORCH_COMPILE_BACKEND": "aot_eager"})
     for name, settings in cases.items():
-        alone, shared = column(run(tmp_path / name, text_file, settings | {"train.compile": False})), column(rows_of(tmp_path / f"{name}-whole"))
+        alone, shared = (
+            column(run(tmp_path / name, text_file, settings | {"train.compile": False})),
+            column(rows_of(tmp_path / f"{name}-whole")),
+        )
         assert shared == pytest.approx(alone, rel=0.01), name
         if name in TRAINING:
             assert shared[0] == pytest.approx(alone[0], abs=1e-5)  # so the gathered weights and scales were the same
@@ -195,7 +237,9 @@ def test_a_packed_bitnet_scores_as_in_training_at_an_eighth_of_the_size(tmp_path
     model, tokenizer = load_model(tmp_path, device="cpu")
     scores = evaluate(model, tokenizer, load_corpus([str(text_file)], tokenizer, 16).split(0.05)[1], 8)
     assert scores["loss"] == pytest.approx(rows[-1]["val_loss"], abs=1e-4)
-    packed = sum(t.nbytes for name, t in load_file(tmp_path / "model/model.safetensors").items() if "_proj.weight" in name)
+    packed = sum(
+        t.nbytes for name, t in load_file(tmp_path / "model/model.safetensors").items() if "_proj.weight" in name
+    )
     assert packed / sum(2 * t.numel() for name, t in weights_of(tmp_path).items() if "_proj.weight" in name) < 0.126
     assert json.loads((tmp_path / "model/config.json").read_text())["model_type"] != "llama"
     refused = cli("convert_weights.py", tmp_path, tmp_path / "plain")

@@ -5,8 +5,9 @@ import shutil
 import pytest
 import sentencepiece
 
-from helpers import SAMPLE_TEXT, SCRIPTS, cli, oracle
 from tokenizer import TextStream, load_tokenizer, train_bpe
+
+from helpers import SAMPLE_TEXT, SCRIPTS, cli, oracle
 
 hypothesis, st = oracle("hypothesis"), oracle("hypothesis.strategies")
 # Characters that are assigned in every Unicode version in use, and dense in the classes that split patterns test.
@@ -27,7 +28,10 @@ def pairs(smollm, llama3_file, sentencepiece_file):
     return {
         "json": (load_tokenizer(smollm), lambda text: fast.encode(text).ids),
         "tiktoken": (load_tokenizer(llama3_file), lambda text: meta.encode(text, bos=False, eos=False)),
-        "sentencepiece": (load_tokenizer(sentencepiece_file), sentencepiece.SentencePieceProcessor(str(sentencepiece_file)).encode),
+        "sentencepiece": (
+            load_tokenizer(sentencepiece_file),
+            sentencepiece.SentencePieceProcessor(str(sentencepiece_file)).encode,
+        ),
         "bytes": (load_tokenizer("bytes"), lambda text: list(text.encode())),
     }
 
@@ -69,7 +73,11 @@ def test_streaming_gives_whole_characters_and_the_same_text(pairs, text):
 
 
 def test_the_kind_comes_from_the_content_and_not_the_name(tmp_path, pairs, smollm, llama3_file, sentencepiece_file):
-    for kind, path in {"json": smollm / "tokenizer.json", "tiktoken": llama3_file, "sentencepiece": sentencepiece_file}.items():
+    for kind, path in {
+        "json": smollm / "tokenizer.json",
+        "tiktoken": llama3_file,
+        "sentencepiece": sentencepiece_file,
+    }.items():
         assert load_tokenizer(shutil.copy(path, tmp_path / "x.txt")).encode(SCRIPTS[0]) == pairs[kind][1](SCRIPTS[0])
 
 
@@ -132,7 +140,12 @@ def test_a_tokenizer_json_that_we_cannot_reproduce_is_refused(tmp_path, smollm, 
 
 @pytest.mark.parametrize(
     ("content", "message"),
-    [(b"version https://git-lfs.github.com/spec/v1\n", "LFS"), (b"", "not a"), (b"\n\xff\xff", "damaged"), (b"IQ== 0\n?\n", "line 2")],
+    [
+        (b"version https://git-lfs.github.com/spec/v1\n", "LFS"),
+        (b"", "not a"),
+        (b"\n\xff\xff", "damaged"),
+        (b"IQ== 0\n?\n", "line 2"),
+    ],
 )
 def test_a_file_that_is_no_tokenizer_is_explained(tmp_path, content, message):
     (tmp_path / "tokenizer.model").write_bytes(content)

@@ -8,11 +8,25 @@ import time
 import pytest
 import torch
 import torch.nn.functional as F
+from ranks import uneven_targets
 
 import train
-from helpers import (ROOT, as_transformers, assert_same_weights, cli, column, command, flags, on_ranks, oracle, rows_of, run,
-                     set_up, weights_of)  # fmt: skip
-from ranks import uneven_targets
+
+from helpers import (
+    ROOT,
+    as_transformers,
+    assert_same_weights,
+    cli,
+    column,
+    command,
+    flags,
+    on_ranks,
+    oracle,
+    rows_of,
+    run,
+    set_up,  # fmt: skip
+    weights_of,
+)
 
 TIED = {"model.tie_embeddings": True, "train.activation_checkpointing": True, "optim.clip": 0.1}
 
@@ -29,7 +43,9 @@ def joined_gradients(data, counts):
 def test_training_matches_transformers_with_torchs_adamw(text_file):
     ready = set_up(text_file, {"optim.clip": 0.5, "train.micro_batch_size": 3, "optim.eps": 1e-6})
     theirs = as_transformers(ready.model)
-    groups = [{"params": [p for p in theirs.parameters() if p.ndim == n], "weight_decay": 0.1 * (n - 1)} for n in (1, 2)]
+    groups = [
+        {"params": [p for p in theirs.parameters() if p.ndim == n], "weight_decay": 0.1 * (n - 1)} for n in (1, 2)
+    ]
     optimizer = torch.optim.AdamW(groups, lr=3e-3, betas=(0.9, 0.95), eps=1e-6)
     for step in range(1, 6):
         batch = train.get_batch(ready, step)
@@ -50,7 +66,13 @@ def test_micro_batches_of_unequal_targets_give_the_joined_gradient(text_file, co
 
 
 def test_a_run_learns_and_logs_its_last_step(tmp_path, text_file, capsys):
-    settings = {"train.steps": 203, "train.log_every": 100, "train.eval_rows": 0, "train.sample_tokens": 30, "optim.lr": 1e-2}
+    settings = {
+        "train.steps": 203,
+        "train.log_every": 100,
+        "train.eval_rows": 0,
+        "train.sample_tokens": 30,
+        "optim.lr": 1e-2,
+    }
     rows = run(tmp_path, text_file, settings)
     assert column(rows, "step") == [100, 200, 203]
     shares = torch.tensor(list(text_file.read_bytes()[-3000:])).bincount() / 3000
@@ -61,13 +83,17 @@ def test_a_run_learns_and_logs_its_last_step(tmp_path, text_file, capsys):
 
 
 def test_the_tiny_config_needs_no_files(tmp_path):
-    result = cli("train.py", "--config", ROOT / "configs/tiny.toml", "--train.steps", 2, "--train.eval_rows", 2, cwd=tmp_path)
+    result = cli(
+        "train.py", "--config", ROOT / "configs/tiny.toml", "--train.steps", 2, "--train.eval_rows", 2, cwd=tmp_path
+    )
     assert result.returncode == 0 and (tmp_path / "runs/tiny/model/model.safetensors").exists(), result.stderr
 
 
 def test_stopping_twice_in_a_10_row_set_gives_the_unbroken_run(tmp_path):
     rng = random.Random(0)
-    (data := tmp_path / "rows.jsonl").write_text("\n".join(json.dumps({"token_ids": rng.sample(range(256), 17)}) for _ in range(10)))
+    (data := tmp_path / "rows.jsonl").write_text(
+        "\n".join(json.dumps({"token_ids": rng.sample(range(256), 17)}) for _ in range(10))
+    )
     settings = {"train.batch_size": 4, "train.steps": 10, "data.val_fraction": 0}
     unbroken = run(tmp_path / "a", data, settings)
     for stop in (6, 7, None):
@@ -153,7 +179,9 @@ def test_killed_and_interrupted_runs_end_with_the_weights_of_an_unbroken_one(tmp
         process.send_signal(number)
         message = process.communicate()[1]
         assert number == signal.SIGKILL or (process.returncode == 128 + number and "Stopped and saved" in message)
-    assert column(run(tmp_path / "b", text_file, settings)) == column(run(tmp_path / "a", text_file, {"train.steps": 60}))
+    assert column(run(tmp_path / "b", text_file, settings)) == column(
+        run(tmp_path / "a", text_file, {"train.steps": 60})
+    )
     assert_same_weights(tmp_path / "a", tmp_path / "b")
 
 
@@ -186,7 +214,9 @@ def test_1_2_and_8_ranks_train_the_same_model_and_resume_each_other(tmp_path, te
             assert column(rows_of(tmp_path / name), key) == pytest.approx(column(expected[like], key), abs=1e-4)
         assert_same_weights(tmp_path / name, tmp_path / f"{like}1", atol=1e-4)
     assert "lm_head.weight" not in weights_of(tmp_path / "odd8")
-    torch.testing.assert_close(torch.load(tmp_path / "gradients.pt"), joined_gradients(text_file, [3, 11]), atol=1e-6, rtol=1e-5)
+    torch.testing.assert_close(
+        torch.load(tmp_path / "gradients.pt"), joined_gradients(text_file, [3, 11]), atol=1e-6, rtol=1e-5
+    )
 
 
 @pytest.mark.gpu

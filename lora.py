@@ -1,0 +1,63 @@
+"""LoRA (arXiv 2106.09685): freeze W, and learn W + (alpha / rank) · B·A. It works on any nn.Module.
+
+    model = nn.ModuleDict({"q_proj": nn.Linear(16, 16)})
+    attach(model, rank=4, alpha=8, targets=["q_proj"])
+    merge(model)  # after training: plain weights again
+
+An adapter is two parameters and a hook on the linear layer that it adapts, so the layer keeps its name and its
+class, and its weight may be of any kind.
+"""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+
+def _add_adapter(layer: Any, inputs: tuple[Tensor], output: Tensor) -> Tensor:
+    x = F.dropout(inputs[0], layer.lora_dropout, layer.training)
+    # A and B may have a leading batch dimension: that is how privacy.py gets a gradient for each example.
+    return output + (x @ layer.lora_A.to(x.dtype).mT * layer.lora_scale) @ layer.lora_B.to(x.dtype).mT
+
+
+def initial_a(shape: torch.Size, generator: torch.Generator | None = None) -> Tensor:
+    """As nn.Linear draws its weights. B starts at zero, so training starts from the base model."""
+    return (2 * torch.rand(shape, generator=generator) - 1) / math.sqrt(shape[1])
+
+
+def attach(model: nn.Module, rank: int, alpha: float, targets: Iterable[str], dropout: float = 0.0) -> None:
+    """Freeze the model, and give fp32 adapters to the linear layers whose names end in one of `targets`."""
+    layers: dict[str, Any] = {f".{name}": m for name, m in model.named_modules() if isinstance(m, nn.Linear)}
+    endings = tuple(f".{target}" for target in targets)
+    for ending in endings:
+        if not any(name.endswith(ending) for name in layers):
+            known = ", ".join(dict.fromkeys(name.rpartition(".")[2] for name in layers))
+            raise ValueError(f"the LoRA target {ending[1:]!r} is not a linear layer of this model, which has {known}")
+    chosen = {name: layer for name, layer in layers.items() if name.endswith(endings)}
+    embeddings = [module.weight for module in model.modules() if isinstance(module, nn.Embedding)]
+    for name, layer in chosen.items():
+        if any(layer.weight is weight for weight in embeddings):
+            raise ValueError(f"{name[1:]} is tied to the embedding, which merging its adapter would change too")
+    model.requires_grad_(False)
+    for layer in chosen.values():
+        layer.lora_A = nn.Parameter(initial_a(torch.Size([rank, layer.in_features])).to(layer.weight.device))
+        layer.lora_B = nn.Parameter(torch.zeros(layer.out_features, rank, device=layer.weight.device))
+        layer.lora_scale, layer.lora_dropout = alpha / rank, dropout
+        layer.lora_hook = layer.register_forward_hook(_add_adapter)
+
+
+def merged(weight: Tensor, a: Tensor, b: Tensor, scale: float) -> Tensor:
+    return torch.addmm(weight.float(), b.float(), a.float(), alpha=scale)
+
+
+@torch.no_grad()
+def merge(model: nn.Module) -> None:
+    """Fold the adapters into the weights, and remove them."""
+    layers: list[Any] = [module for module in model.modules() if hasattr(module, "lora_hook")]
+    for layer in layers:
+        layer.weight.copy_(merged(layer.weight, layer.lora_A, layer.lora_B, layer.lora_scale))
+        layer.lora_hook.remove()
+        del layer.lora_A, layer.lora_B, layer.lora_hook

@@ -1,0 +1,141 @@
+import csv
+import io
+import json
+
+import pytest
+import torch
+
+import train
+from convert_weights import load_model
+from data import IGNORE
+from examples import holds_examples, load_examples
+from generate import generate
+from tokenizer import load_tokenizer
+
+from helpers import oracle, run, set_up, write_examples
+
+BYTES = load_tokenizer("bytes")
+PAIRS = [('Say "é", twice;\nplease', "é, é"), ("2 + 2", "4")]
+
+
+def load(tmp_path, content, name="rows.jsonl", seq_len=200, fields=(), tokenizer=BYTES):
+    (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+    assert holds_examples([str(tmp_path / name)], fields, "text")
+    return load_examples([str(tmp_path / name)], tokenizer, seq_len, fields)
+
+
+def jsonl(rows):
+    return "\n".join(map(json.dumps, rows))
+
+
+def expected(question, answer):
+    prompt, answer = list(f"[INST] {question} [/INST]".encode()), [*f" {answer} ".encode(), 256]
+    return prompt + answer, [IGNORE] * len(prompt) + answer
+
+
+def as_lists(examples):
+    return [(ids.tolist(), labels.tolist()) for ids, labels in zip(examples.ids, examples.labels, strict=True)]
+
+
+def table(delimiter=",", header=("prompt", "completion"), above=""):
+    csv.writer(text := io.StringIO(), delimiter=delimiter).writerows([header, PAIRS[0], ("", ""), PAIRS[1]])
+    return above + text.getvalue()
+
+
+LAYOUTS = {
+    "alpaca": lambda q, a: {"instruction": q, "input": "", "output": a, "text": "ignored"},
+    "messages": lambda q, a: {
+        "messages": [{"role": "user", "content": [{"type": "text", "text": q}]}, {"role": "assistant", "content": a}]
+    },
+    "sharegpt": lambda q, a: {"conversations": [{"from": "human", "value": q}, {"from": "gpt", "value": a}]},
+    "completion": lambda q, a: {"prompt": q, "completion": a},
+    "ids": lambda q, a: dict(zip(("input_ids", "labels"), expected(q, a), strict=True)),
+}
+FILES = {name: jsonl(layout(*pair) for pair in PAIRS) for name, layout in LAYOUTS.items()} | {
+    "array": json.dumps([LAYOUTS["alpaca"](*pair) for pair in PAIRS], indent=1),
+    "csv": table(),
+    "excel": table(";", (" Prompt", "COMPLETION "), "\ufeffsep=;\r\nMy examples;\r\n\r\n"),
+    "windows": table().encode("cp1252"),
+    "unicode-text": table("\t").encode("utf-16"),
+}
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_every_layout_gives_the_same_tokens(tmp_path, name):
+    assert as_lists(load(tmp_path, FILES[name], "no_extension")) == [expected(*pair) for pair in PAIRS]
+
+
+def test_any_two_columns_can_be_named_and_alpacas_input_joins_the_prompt(tmp_path):
+    arrow, parquet = oracle("pyarrow"), oracle("pyarrow.parquet")
+    parquet.write_table(arrow.table({"instruction": ["a"], "input": ["b"], "output": ["c"]}), tmp_path / "p")
+    assert as_lists(load(tmp_path, (tmp_path / "p").read_bytes())) == [expected("a\n\nb", "c")]
+    assert as_lists(load(tmp_path, table(header=("Q", "a")), "a.csv", fields=("Q", "A"))) == [
+        expected(*pair) for pair in PAIRS
+    ]
+
+
+def test_every_answer_is_a_target_with_its_end_token_which_is_also_the_padding_id(tmp_path, smollm):
+    tokenizer = load_tokenizer(smollm)
+    chat = [
+        {"role": role, "content": text}
+        for pair in PAIRS
+        for role, text in zip(("user", "assistant"), pair, strict=True)
+    ]
+    examples = load(tmp_path, jsonl([{"messages": chat}]), tokenizer=tokenizer)
+    inputs, targets = examples.batch([0])
+    assert targets[targets != IGNORE].tolist() == [*tokenizer.encode("é, é"), 2, *tokenizer.encode("4"), 2]
+    prompt = tokenizer.encode_chat(chat[:3])[0]
+    assert inputs[0, : len(prompt)].tolist() == prompt
+    assert "assistant\n⟦é, é<|im_end|>⟧\n" in examples.describe(tokenizer)
+
+
+def test_what_is_cut_or_has_no_targets_is_counted(tmp_path):
+    rows = [{"prompt": p, "completion": c} for p, c in [("a", "b"), ("a", "b" * 99), ("a" * 99, "b"), ("a", "")]]
+    examples = load(tmp_path, jsonl(rows), seq_len=30)
+    assert (len(examples), examples.truncated, examples.dropped, len(examples.ids[1])) == (2, 1, 2, 31)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        (
+            "a.jsonl",
+            jsonl([{"prompt": "a", "completion": "b"}, {"prompt": "a"}]),
+            r'a.jsonl:2: expected .*found "prompt"',
+        ),
+        ("a.jsonl", jsonl([{"messages": [{"role": "tool", "content": "secret"}]}]), "a.jsonl:1: turn 1 needs a role"),
+        ("a.jsonl", jsonl([{"prompt": {"a": "secret"}, "completion": "b"}]), 'a.jsonl:1: "prompt" must be text'),
+        ("a.jsonl", jsonl([{"input_ids": [1, 2], "labels": [1]}]), "a.jsonl:1: .*one length"),
+        ("a.jsonl", jsonl([{"input_ids": [1, 257], "labels": [1, 2]}]), "a.jsonl:1: ids must be"),
+        ("a.jsonl", jsonl([{"input_ids": [1, 2], "labels": [1, IGNORE]}]), "no example has an answer"),
+        ("a.csv", 'prompt,completion\n"a\nb",c\nd,secret,f\n', "a.csv:4: .*more cells"),
+        ("a.csv", 'prompt,completion\n"secret,c\n', "a.csv:2: .*not valid CSV"),
+        ("a.csv", "question,answer\nsecret,b\n", "a.csv: expected .*prompt_field"),
+    ],
+)
+def test_a_bad_row_is_named_and_never_quoted(tmp_path, name, content, message):
+    with pytest.raises(ValueError, match=message) as caught:
+        load(tmp_path, content, name)
+    assert "secret" not in str(caught.value)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_packing_gives_the_loss_and_gradient_of_the_examples_alone(tmp_path, device):
+    data, results, widths = write_examples(tmp_path / "rows.jsonl"), [], []
+    for settings in (
+        {"data.pack": True, "train.micro_batch_size": 3},
+        {"data.pack": False, "train.micro_batch_size": 1},
+    ):
+        ready = set_up(data, settings | {"data.seq_len": 64, "train.compile": False}, train.World.find(device))
+        ready.model.layers[0].register_forward_hook(lambda _m, _i, out: widths.append(len(out)))
+        results.append([train.backward(ready, train.get_batch(ready, 1)), *(p.grad for p in ready.model.parameters())])
+    torch.testing.assert_close(*results, atol=1e-5, rtol=1e-4)
+    assert set(widths) == {1}
+
+
+def test_a_base_model_learns_to_answer_in_the_chat_format_and_to_stop(tmp_path, capsys):
+    (data := tmp_path / "rows.csv").write_text("prompt,completion\n" + "a,yes\nb,no\n" * 8)
+    run(tmp_path / "run", data, {"data.seq_len": 32, "train.steps": None, "train.epochs": 80, "optim.lr": 1e-2})
+    assert "[INST] a [/INST]⟦ yes <|endoftext|>⟧" in capsys.readouterr().err
+    chats = [[{"role": "user", "content": text}] for text in "ab"]
+    assert generate(*load_model(tmp_path / "run", device="cpu"), chats, temperature=0) == [" yes ", " no "]

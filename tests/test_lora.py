@@ -1,0 +1,153 @@
+import json
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import checkpoint
+import lora
+import train
+from config import PROJECTIONS
+from convert_weights import export, load_model, open_weights
+
+from helpers import (
+    FROM_INIT,
+    as_transformers,
+    assert_same_weights,
+    column,
+    on_ranks,
+    oracle,
+    random_llama,
+    rows_of,
+    run,
+    save_model,
+    set_up,  # fmt: skip
+    write_examples,
+)
+
+TOKENS = torch.arange(20)[None]
+
+
+@pytest.fixture
+def data(tmp_path):
+    return write_examples(tmp_path / "rows.jsonl")
+
+
+@pytest.fixture
+def settings(tmp_path):
+    return FROM_INIT | {"model.init": save_model(random_llama(), tmp_path / "base"), "lora.rank": 4, "data.seq_len": 64}
+
+
+def peft_adapter(tmp_path, **options):
+    peft = oracle("peft")
+    torch.manual_seed(0)
+    config = peft.LoraConfig(
+        **{"r": 4, "lora_alpha": 6, "target_modules": list(PROJECTIONS), "init_lora_weights": False} | options
+    )
+    theirs = peft.get_peft_model(as_transformers(random_llama()), config)
+    config.base_model_name_or_path = str(tmp_path / "base")
+    theirs.save_pretrained(tmp_path / "peft", save_embedding_layers=False)
+    return theirs
+
+
+@pytest.mark.parametrize("target", PROJECTIONS)
+def test_each_projection_can_be_adapted_alone_and_merged(target):
+    before = (model := random_llama())(TOKENS)
+    lora.attach(model, 2, 4, [target])
+    trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
+    assert len(trained) == 4 and all(f".{target}.lora_" in name for name in trained) and model(TOKENS).equal(before)
+    for p in trained.values():
+        p.data.normal_(0, 0.1)
+    adapted = model(TOKENS)
+    lora.merge(model)
+    torch.testing.assert_close(model(TOKENS), adapted, atol=5e-5, rtol=0)
+    assert not adapted.equal(before) and model.state_dict().keys() == random_llama().state_dict().keys()
+
+
+def test_an_unknown_target_and_a_tied_head_are_refused():
+    with pytest.raises(ValueError, match="'qkv' is not a linear layer.*q_proj"):
+        lora.attach(random_llama(), 2, 4, ["q_proj", "qkv"])
+    (tied := as_transformers(random_llama(tie_embeddings=True))).tie_weights()
+    with pytest.raises(ValueError, match="lm_head is tied"):
+        lora.attach(tied, 2, 4, ["lm_head"])
+
+
+def test_from_pefts_adapter_the_losses_match_peft(tmp_path, data, settings):
+    theirs = peft_adapter(tmp_path)
+    ready = set_up(data, settings | {"lora.init": tmp_path / "peft", "optim.clip": 0})
+    optimizer = torch.optim.AdamW(
+        [p for p in theirs.parameters() if p.requires_grad], 3e-3, (0.9, 0.95), weight_decay=0.1
+    )
+    for step in range(1, 7):
+        batch = train.get_batch(ready, step)
+        inputs, targets = map(torch.from_numpy, ready.train_data.batch(batch.parts[0]))
+        (loss := F.cross_entropy(theirs(input_ids=inputs).logits.flatten(0, 1), targets.flatten())).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        assert train.ordinary_step(ready, batch)["loss"] == pytest.approx(loss.item(), abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"use_rslora": True, "target_modules": ["v_proj", "lm_head"]}, {"layers_to_transform": [1]}]
+)
+def test_pefts_adapters_open_to_pefts_logits(tmp_path, settings, options):
+    expected = peft_adapter(tmp_path, **options)(TOKENS).logits
+    torch.testing.assert_close(load_model(tmp_path / "peft", device="cpu")[0](TOKENS), expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "option",
+    [
+        {"use_dora": True},
+        {"bias": "all"},
+        {"rank_pattern": {"q_proj": 2}},
+        {"modules_to_save": ["norm"]},
+        {"init_lora_weights": "pissa"},
+    ],
+)
+def test_a_peft_option_that_we_lack_is_refused(tmp_path, settings, option):
+    peft_adapter(tmp_path)
+    path = tmp_path / "peft/adapter_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | option))
+    with pytest.raises(ValueError, match=f"{next(iter(option))} = .* is not implemented"):
+        open_weights(tmp_path / "peft")
+
+
+def test_a_run_gives_an_adapter_that_peft_opens_and_that_merges(tmp_path, data, settings, transformers):
+    run(tmp_path / "run", data, settings | {"lora.targets": '["q_proj", "down_proj"]', "optim.lr": 0.02})
+    keys = checkpoint.Reader(tmp_path / "run/checkpoints/step_6").index.state_dict_metadata
+    assert keys and all(".lora_" in key for key in keys)
+    expected = (
+        oracle("peft")
+        .PeftModel.from_pretrained(as_transformers(random_llama()), tmp_path / "run/adapter")(TOKENS)
+        .logits
+    )
+    export(open_weights(tmp_path / "run"), tmp_path / "merged")
+    merged = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "merged")(TOKENS).logits
+    torch.testing.assert_close(merged, expected, atol=1e-4, rtol=0)
+    assert (merged - random_llama()(TOKENS)).abs().max() > 0.1
+    save_model(random_llama(seed=1), tmp_path / "base", overwrite=True)
+    with pytest.raises(ValueError, match="not the model that this adapter was trained on"):
+        open_weights(tmp_path / "run")
+
+
+def test_it_works_with_the_other_features_on_1_and_2_ranks(tmp_path, data, settings):
+    cases = {
+        "plain": {"train.compile": True, "train.batch_size": 5, "train.micro_batch_size": 2, "train.sample_tokens": 2},
+        "int8": {"quant.mode": "int8_weights", "optim.name": "muon", "optim.in_backward": True},
+        "bf16": {"train.dtype": "bf16", "optim.name": "sophia", "optim.lr": 1e-3},
+        "dropout": {"lora.dropout": 0.1, "train.activation_checkpointing": True, "train.dtype": "mixed"},
+    }
+    jobs = [
+        ["run", tmp_path / f"{name}2", data, settings | case, stop]
+        for name, case in cases.items()
+        for stop in (3, None)
+    ]
+    on_ranks(2, jobs, env={"TORCH_COMPILE_BACKEND": "aot_eager"})
+    for name, case in cases.items():
+        alone = settings | case | {"train.compile": False}
+        expected = pytest.approx(column(run(tmp_path / name, data, alone)), abs=0.05 if name == "dropout" else 1e-4)
+        assert column(rows_of(tmp_path / f"{name}2")) == expected, name
+        for stop in (3, None):
+            run(tmp_path / f"{name}-resumed", data, alone, stop)
+        assert_same_weights(tmp_path / name, tmp_path / f"{name}-resumed")

@@ -1,0 +1,152 @@
+import random
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import config
+import train
+from privacy import ORDERS, PrivateGradient, epsilon_for, noise_for
+
+from helpers import (
+    FROM_INIT,
+    column,
+    flags,
+    on_ranks,
+    oracle,
+    random_llama,
+    rows_of,
+    run,
+    save_model,
+    set_up,
+    weights_of,
+    write_examples,
+)
+
+PRIVATE = {"privacy.epsilon": 8, "data.seq_len": 64}
+
+
+@pytest.fixture
+def data(tmp_path):
+    return write_examples(tmp_path / "rows.jsonl")
+
+
+def test_epsilon_matches_opacus_fractional_orders_included():
+    rdp, rng = oracle("opacus.accountants.analysis.rdp"), random.Random(0)
+    assert epsilon_for(1, 1e-5, 0.01, 1000) == pytest.approx(2.101365, abs=1e-6)
+    cases = [(0.6, 0.01, 1000), (2, 1.0, 10), (0.3, 0.001, 5)]
+    cases += [(10 ** rng.uniform(-0.5, 1), 10 ** rng.uniform(-4, -0.3), rng.randint(1, 20_000)) for _ in range(20)]
+    for sigma, rate, steps in cases:
+        spent = rdp.compute_rdp(q=rate, noise_multiplier=sigma, steps=steps, orders=list(ORDERS))
+        assert epsilon_for(sigma, 1e-5, rate, steps) == pytest.approx(
+            rdp.get_privacy_spent(orders=ORDERS, rdp=spent, delta=1e-5)[0], rel=1e-3
+        )
+
+
+def test_the_noise_for_a_budget_is_the_least_that_keeps_it():
+    sigma = noise_for(3, 1e-5, 0.02, 500)
+    assert epsilon_for(sigma, 1e-5, 0.02, 500) <= 3 < epsilon_for(sigma * 0.999, 1e-5, 0.02, 500)
+    with pytest.raises(ValueError, match="no amount of noise"):
+        noise_for(1e-3, 1e-5, 0.02, 500)
+
+
+def test_1000_rows_with_an_expected_batch_of_300_are_drawn_at_0_3():
+    private = PrivateGradient(nn.Linear(1, 1), 1000, 300, 1.0, 1.0, np.random.default_rng(0))
+    sizes = np.array([len(private.sample()) for _ in range(1000)])
+    assert sizes.mean() == pytest.approx(300, abs=1.5) and sizes.var() == pytest.approx(1000 * 0.3 * 0.7, rel=0.15)
+    assert private.epsilon(7, 1e-5) == epsilon_for(1.0, 1e-5, 0.3, 7)
+
+
+def test_an_empty_step_is_noise_of_the_right_deviation_over_the_expected_batch():
+    private = PrivateGradient(layer := nn.Linear(500, 400), 1000, 10, clip=0.5, noise_multiplier=3)
+    private.finish()
+    first = layer.weight.grad
+    private.finish()
+    assert first.std().item() == pytest.approx(0.15, rel=0.01) and not first.equal(layer.weight.grad)
+
+
+@pytest.mark.parametrize(
+    "extra",
+    [
+        {"lora.rank": 0},
+        {"train.micro_batch_size": 2},
+        {"train.activation_checkpointing": True},
+        {"train.compile": True},
+    ],
+    ids=["full-and-tied", "lora", "lora-recomputed", "lora-compiled"],
+)
+def test_clipped_gradients_match_a_loop_over_unpadded_examples(tmp_path, data, extra, monkeypatch):
+    monkeypatch.setenv("TORCH_COMPILE_BACKEND", "aot_eager")
+    base = save_model(random_llama(tie_embeddings=True), tmp_path / "base")
+    ready = set_up(data, FROM_INIT | PRIVATE | {"model.init": base, "lora.rank": 2} | extra)
+    trained = [p for p in ready.model.parameters() if p.requires_grad]
+    for p in trained:
+        p.data += 0.05 * torch.randn(p.shape, generator=torch.Generator().manual_seed(0))
+    singles = []
+    for row in range(5):
+        inputs, targets = map(torch.from_numpy, ready.train_data.batch([row]))
+        with torch.compiler.set_stance("force_eager"):
+            gradients = torch.autograd.grad(F.cross_entropy(ready.model(inputs)[0], targets[0]), trained)
+        singles.append(torch.cat([g.flatten() for g in gradients]))
+    norms = (singles := torch.stack(singles)).norm(dim=1, keepdim=True)
+    ready.private.clip, ready.private.noise_multiplier = norms.median().item(), 0  # some are clipped, and some not
+    monkeypatch.setattr(ready.private, "sample", lambda: list(range(5)))
+    monkeypatch.setattr(ready.private, "epsilon", lambda *_: 0)
+    monkeypatch.setattr(ready.optimizer, "zero_grad", lambda: None)
+    train.choose_step(ready)(train.get_batch(ready, 1))
+    expected = (singles * (norms.median() / norms).clamp(max=1)).sum(0) / 8
+    torch.testing.assert_close(torch.cat([p.grad.flatten() for p in trained]), expected, atol=1e-5, rtol=1e-4)
+
+
+def test_empty_steps_still_update_and_spend_and_a_resume_keeps_what_was_spent(tmp_path, data, monkeypatch, capsys):
+    monkeypatch.setattr(PrivateGradient, "sample", lambda self: [])
+    run(tmp_path, data, PRIVATE, stop_after=3)
+    before = weights_of(tmp_path)
+    rows = run(tmp_path, data, PRIVATE)
+    sigma = noise_for(8, 1e-5, 8 / 40, 6)
+    assert column(rows, "epsilon") == [epsilon_for(sigma, 1e-5, 8 / 40, step) for step in range(1, 7)]
+    assert 7.99 < rows[-1]["epsilon"] <= 8 and not column(rows) and "[INST]" not in capsys.readouterr().err
+    assert all(not tensor.equal(before[name]) for name, tensor in weights_of(tmp_path).items())
+    with pytest.raises(ValueError, match="privacy budget"):
+        run(tmp_path, data, PRIVATE | {"train.steps": 7})
+    with pytest.raises(ValueError, match="over privacy.epsilon"):
+        run(tmp_path, data, PRIVATE | {"train.steps": 7, "privacy.noise_multiplier": sigma})
+    with pytest.raises(ValueError, match="cannot resume"):
+        run(tmp_path, data, {"train.steps": 7, "data.seq_len": 64, "data.val_fraction": 0})
+
+
+def test_the_same_seed_gives_another_private_run(tmp_path, data):
+    first, second = (column(run(tmp_path / name, data, PRIVATE), "grad_norm") for name in "ab")
+    assert not set(first) & set(second)
+
+
+def test_two_ranks_add_the_right_noise_and_agree_when_one_draws_nothing(tmp_path, data):
+    settings = PRIVATE | {"train.batch_size": 1, "train.dtype": "bf16", "train.steps": 10}
+    on_ranks(
+        2,
+        [
+            ["private_noise", tmp_path / "noise"],
+            ["run", tmp_path / "run", data, settings, 4],
+            ["run", tmp_path / "run", data, settings],
+        ],
+    )
+    first, second = (torch.load(tmp_path / f"noise{rank}") for rank in (0, 1))
+    assert first.equal(second) and first.std().item() == pytest.approx(0.15, rel=0.01)
+    assert len(column(rows_of(tmp_path / "run"), "epsilon")) == 10
+
+
+@pytest.mark.parametrize(
+    "extra",
+    [{"optim.name": "sophia"}, {"quant.mode": "int8_mixed"}, {"data.val_fraction": 0.1}, {"optim.in_backward": True},
+     {"data.pack": True}, {"data.shuffle": False}],
+)  # fmt: skip
+def test_what_would_break_the_guarantee_is_refused(extra):
+    with pytest.raises(ValueError, match="privacy cannot be combined"):
+        config.resolve(config.parse(flags("unused", "unused", PRIVATE | extra)), 1)
+
+
+def test_running_text_is_refused(text_file):
+    with pytest.raises(ValueError, match="not examples"):
+        set_up(text_file, PRIVATE)
