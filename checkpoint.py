@@ -11,6 +11,7 @@ import pickle
 import re
 import shutil
 import sys
+import tempfile
 import warnings
 import zlib
 from collections.abc import Callable, Iterator
@@ -51,6 +52,17 @@ def together(work: Callable[[int, int], T]) -> list[T]:
 
 def on_first_rank(work: Callable[[], T]) -> T:
     return together(lambda rank, _: None if rank else work())[0]  # type: ignore[return-value]
+
+
+def check_shared(folder: Path) -> None:
+    """Ranks that each saw a disk of their own would train until the first save, and only then fail."""
+    mark = on_first_rank(lambda: Path(tempfile.mkdtemp(prefix=".shared", dir=folder)))
+    is_seen = together(lambda *_: folder.is_dir() and mark.name in os.listdir(folder))
+    on_first_rank(mark.rmdir)
+    if not all(is_seen):
+        raise OSError(
+            f"rank {is_seen.index(False)} does not see {folder}; put train.out_dir on a disk that all nodes share"
+        )
 
 
 def publish(partial: Path, folder: Path) -> None:

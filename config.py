@@ -289,13 +289,13 @@ def parse(arguments: list[str]) -> Config:
     config, path = Config(), Path(typed.pop("config", [""])[0])
     for name, value in _read_toml(path) if path.name else ():
         _set(config, name, value, str(path), is_typed=False)
-    # Of two keys that exclude each other, the one on the command line replaces the one in the file.
-    for pair in RIVALS:
-        for mine, other in (pair, pair[::-1]):
-            if mine in typed and other not in typed:
-                _set(config, other, Config().flat()[other] if other in ("data.val", "model.init") else "auto", "", True)
     for name, values in typed.items():
         _set(config, name, values[0] if len(values) == 1 else values, "command line", is_typed=True)
+    # Of two keys that stand for each other, one that is given a value on the command line replaces the one in the file.
+    for mine, other in [*RIVALS, *map(reversed, RIVALS)]:
+        if mine in typed and other not in typed and config.flat()[mine]:
+            section, short = other.split(".")
+            setattr(getattr(config, section), short, Config().flat()[other])
     data_name = [re.sub(r"[^\w-]+", "", Path(source).name.split(".")[0]) for source in typed.get("data.train", [])[:1]]
     config.train.out_dir = config.train.out_dir or f"runs/{'-'.join(filter(None, [path.stem or 'run', *data_name]))}"
     return config

@@ -296,8 +296,13 @@ def write_folder(
     """Write safetensors shards, one in memory at a time. The folder appears only when it is whole."""
     folder = folder.resolve()
     if folder.exists() and (folder.is_file() or any(folder.iterdir())):
-        if not overwrite or not (folder / "config.json").exists():
-            way_out = "--overwrite replaces model folders only" if overwrite else "choose another, or add --overwrite"
+        is_model = (folder / "config.json").exists() and any(folder.glob("*.safetensors"))
+        if not overwrite or not is_model or any(path.is_dir() for path in folder.iterdir()):
+            way_out = (
+                "--overwrite replaces model folders only, with no subfolders"
+                if overwrite
+                else "choose another, or add --overwrite"
+            )
             raise FileExistsError(f"{folder} exists; {way_out}")
     (partial := folder.with_name(f".{folder.name}.partial-{os.getpid()}")).mkdir(parents=True)
     try:

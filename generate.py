@@ -83,37 +83,45 @@ def _graphed(step: Callable[[Tensor], Tensor], cache: KVCache) -> Callable[[Tens
     return replay
 
 
+def _fill_window(
+    model: Model, prompts: list[list[int]], count: int, choose: Callable[[Tensor], Tensor], compiler: Compiler | None
+) -> Iterator[list[int]]:
+    """Prompts are padded on the left by whole patches. One that is still longer than others is fed its own tokens."""
+    device, longest, patch = next(model.parameters()).device, max(map(len, prompts)), model.config.patch_size
+    padding = [(longest - len(prompt)) // patch * patch for prompt in prompts]
+    rows = [[0] * pad + prompt for pad, prompt in zip(padding, prompts, strict=True)]
+    ends, cache = list(map(len, rows)), model.new_cache(torch.tensor(padding, device=device), longest + count - 1)
+    for chunk in torch.tensor([row[: min(ends)] for row in rows], device=device).split(PREFILL_CHUNK, dim=1):
+        logits = model(chunk, cache, _last_logits)
+    with ExitStack() as stack:
+        step = None
+        for slot in range(min(ends), longest + count):
+            for row, token in zip(rows, choose(logits).tolist(), strict=True):
+                if len(row) == slot:
+                    row.append(token)
+            if slot >= longest:
+                yield [row[end + slot - longest] for row, end in zip(rows, ends, strict=True)]
+            if slot + 1 < longest + count:
+                step = step or stack.enter_context(_decode_step(model, cache, compiler))  # after the first token is out
+                logits = step(torch.tensor([[row[slot]] for row in rows], device=device))
+
+
 @torch.no_grad()
 def stream_tokens(
     model: Model, prompts: list[list[int]], count: int, choose: Callable[[Tensor], Tensor],
     compiler: Compiler | None = None,
 ) -> Iterator[list[int]]:  # fmt: skip
     """The next token of each prompt, `count` times. When the context fills up, its older half is forgotten."""
-    device, context, rows = next(model.parameters()).device, model.config.max_seq_len, [list(p) for p in prompts]
+    context, rows = model.config.max_seq_len, [list(prompt) for prompt in prompts]
     if (longest := max(map(len, rows))) > context:
         raise ValueError(f"the prompt is {longest:,} tokens long, but this model reads at most {context:,}; shorten it")
     while count > 0:
-        # Pad on the left by whole patches. A row may still be a little longer than others, and is then fed its own.
-        longest, patch = max(map(len, rows)), model.config.patch_size
-        steps, padding = min(count, context - longest + 1), [(longest - len(row)) // patch * patch for row in rows]
-        padded = [[0] * pad + row for pad, row in zip(padding, rows, strict=True)]
-        ends, cache = list(map(len, padded)), model.new_cache(torch.tensor(padding, device=device), longest + steps - 1)
-        for chunk in torch.tensor([row[: min(ends)] for row in padded], device=device).split(PREFILL_CHUNK, dim=1):
-            logits = model(chunk, cache, _last_logits)
-        with ExitStack() as stack:
-            step = None
-            for slot in range(min(ends), longest + steps):
-                for row, token in zip(padded, choose(logits).tolist(), strict=True):
-                    row += [token] * (len(row) == slot)
-                if slot >= longest:
-                    yield [row[end + slot - longest] for row, end in zip(padded, ends, strict=True)]
-                if slot + 1 < longest + steps:  # the first token has not waited for the compiler
-                    step = step or stack.enter_context(_decode_step(model, cache, compiler))
-                    logits = step(torch.tensor([[row[slot]] for row in padded], device=device))
-        rows = [
-            row[pad : end + steps][-max(1, context // 2) :] for row, pad, end in zip(padded, padding, ends, strict=True)
-        ]
-        count -= steps
+        steps = min(count, context - max(map(len, rows)) + 1)
+        for tokens in _fill_window(model, rows, steps, choose, compiler):
+            yield tokens
+            for row, token in zip(rows, tokens, strict=True):
+                row.append(token)
+        count, rows = count - steps, [row[-max(1, context // 2) :] for row in rows]
 
 
 class Continuation:
@@ -285,8 +293,12 @@ def main() -> None:
             answer([decode_text(sys.stdin.buffer.read(), "stdin").replace("\r\n", "\n")])
         else:
             for turn in _turns():
+                first, asked = int(args.system is not None), {"role": "user", "content": turn}
+                while history[first:] and len(tokenizer.encode_chat([*history, asked])[0]) > model.config.max_seq_len:
+                    print("note: the context is full, so the oldest exchange is forgotten", file=sys.stderr)
+                    del history[first : first + 2]
                 reply = answer([turn])[0]
-                history += [{"role": "user", "content": turn}, {"role": "assistant", "content": reply}]
+                history += [asked, {"role": "assistant", "content": reply}]
 
 
 if __name__ == "__main__":

@@ -187,9 +187,8 @@ class World:
 
         with ExitStack() as stack:
             self.tune()
-            if self.size > 1 and not dist.is_initialized():
+            if is_ours := self.size > 1 and not dist.is_initialized():
                 dist.init_process_group("nccl" if self.device.type == "cuda" else "gloo")
-                stack.callback(dist.destroy_process_group)
             if self.rank > 0:
                 nowhere = stack.enter_context(open(os.devnull, "w", encoding="utf-8"))
                 stack.enter_context(redirect_stdout(nowhere))
@@ -197,6 +196,8 @@ class World:
             for number in (signal.SIGINT, signal.SIGTERM):
                 stack.callback(signal.signal, number, signal.signal(number, on_signal))
             yield
+            if is_ours:  # not after an error, when it could wait for ever for the other ranks
+                dist.destroy_process_group()
 
 
 @contextmanager

@@ -2,11 +2,12 @@
 
 import math
 from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import Any
 
 from config import Config, model_config
 from convert_weights import Weights, check_adapter, open_adapter, open_config, open_weights
-from data import Corpus, load_corpus
+from data import Corpus, find_files, load_corpus
 from examples import Examples, holds_examples, load_examples
 from model import PRESETS, ModelConfig
 from privacy import epsilon_for, noise_for
@@ -45,6 +46,11 @@ def open_inputs(config: Config) -> Inputs:
         raise ValueError("data.tokenizer is not the one that model.init was trained with; set it to auto")
     tokenizer = tokenizer or (initial.tokenizer if initial else load_tokenizer("bytes"))
     shape = model_config(config, tokenizer.vocab_size, initial.config if initial else None)
+    if (
+        settings.sample_tokens
+        and len(tokenizer.encode(settings.sample_prompt)) + (tokenizer.bos_id is not None) > shape.max_seq_len
+    ):
+        raise ValueError(f"train.sample_prompt is longer than the model's context of {shape.max_seq_len} tokens")
     train, val = load_data(config, tokenizer, shape)
     steps = settings.steps or math.ceil((settings.epochs or 1) * len(train) / settings.batch_size)
     if config.privacy.is_on:
@@ -97,6 +103,8 @@ def load_data(config: Config, tokenizer: Tokenizer, shape: ModelConfig) -> tuple
         raise ValueError(
             "privacy protects examples, and windows of running text are not examples; give prompts and responses"
         )
+    if config.privacy.is_on and {*map(Path.resolve, find_files(d.train))} & {*map(Path.resolve, find_files(d.val))}:
+        raise ValueError("data.val is part of data.train, and validation loss has no noise; give public examples")
     if d.pack and not (is_examples and shape.arch == "llama"):
         raise ValueError("data.pack is for a Llama on examples: text has no padding, and patches cannot be packed")
     if d.pack is None and is_examples:

@@ -99,21 +99,23 @@ def report(config: Config, model: Model, device: torch.device, ranks: int, make_
 
 
 @contextmanager
-def advice_when_out(config: Config) -> Iterator[None]:
+def advice_when_out(config: Config, ranks: int = 1) -> Iterator[None]:
     try:
         yield
     except (RuntimeError, MemoryError) as error:
         if isinstance(error, RuntimeError) and not any(s in str(error) for s in ("out of memory", "allocate memory")):
             raise
         train, optim = config.train, config.optim
-        rows = train.micro_batch_size or train.batch_size
+        rows = train.batch_size if optim.in_backward else train.micro_batch_size or math.ceil(train.batch_size / ranks)
         remedies = {
             f"--train.{'batch' if optim.in_backward else 'micro_batch'}_size {rows // 2}": rows > 1,
             "--train.activation_checkpointing true": not train.activation_checkpointing,
             "--optim.name adamw8bit": "8bit" not in optim.name and "paged" not in optim.name,
             "--quant.mode int8_weights": config.lora.rank and config.quant.mode == "none",
             "--train.dtype bf16": train.dtype != "bf16",
-            "--optim.in_backward true": not optim.in_backward and not config.privacy.is_on,
+            "--optim.in_backward true --optim.clip 0": not (
+                optim.in_backward or config.privacy.is_on or train.micro_batch_size
+            ),
             f"--data.seq_len {config.data.seq_len // 2}": config.data.seq_len > 1,
             "more GPUs, with torchrun --nproc_per_node": True,
         }

@@ -5,7 +5,7 @@ with Metrics(Path("."), first_step=0, steps=1) as metrics:
     metrics.log(1, metrics.speed(flops_per_token=6e6, peak_flops=1e12) | {"loss": 2.5})
 """
 
-import importlib
+import importlib.util
 import json
 import math
 import sys
@@ -24,6 +24,12 @@ def require(module: str, package: str) -> Any:
         return importlib.import_module(module)
     except ImportError:
         raise ValueError(f"this needs {package}: run `pip install {package}`") from None
+
+
+def check_extras(tensorboard: bool, wandb_project: str) -> None:
+    for package, is_wanted in (("tensorboard", tensorboard), ("wandb", wandb_project)):
+        if is_wanted and not importlib.util.find_spec(package):
+            require(package, package)
 
 
 def read_rows(path: Path) -> list[dict[str, Any]]:
@@ -71,7 +77,8 @@ class Metrics(ExitStack):
         )  # fmt: skip
 
     def say(self, text: str) -> None:
-        tqdm.write(text, file=sys.stderr) if self.is_live else print(text, file=sys.stderr)
+        with suppress(BrokenPipeError):  # Ctrl-C also ends a `| tee log`, and the run must still save
+            tqdm.write(text, file=sys.stderr) if self.is_live else print(text, file=sys.stderr)
 
     def count_step(self, loss: float | None, tokens: int, seconds: float) -> None:
         self.tokens, self.seconds = self.tokens + tokens, self.seconds + seconds

@@ -177,6 +177,19 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).to(x.dtype)
 
 
+class Packing(NamedTuple):
+    """Between examples in padded rows, and the same tokens in one row without padding."""
+
+    kept: Tensor  # (tokens,): the flat index in the padded rows of each packed token
+    source: Tensor  # (examples, time): the packed token at each place; for padding, any
+
+    def pack(self, x: Tensor) -> Tensor:
+        return x.flatten(0, 1).index_select(0, self.kept)[None]
+
+    def unpack(self, x: Tensor) -> Tensor:
+        return x[0].index_select(0, self.source.flatten()).unflatten(0, self.source.shape)
+
+
 class Places(NamedTuple):
     """Where the tokens of one forward pass stand. Computed once, and used by every layer."""
 
@@ -184,7 +197,7 @@ class Places(NamedTuple):
     sin: Tensor
     mask: Tensor | None = None  # (batch, 1, time, keys): who may see whom; None is causal
     slots: Tensor | None = None  # (time,): where in the cache they go
-    packing: tuple[Tensor, Tensor] | None = None  # (examples, time) places in one packed row, and the way back
+    packing: Packing | None = None
 
 
 class KVCache:
@@ -224,9 +237,7 @@ class Attention(nn.Module):
         q, k, v = (proj(x).view(batch, time, -1, self.head_dim) for proj in (self.q_proj, self.k_proj, self.v_proj))
         q, k = rotate(q, places.cos, places.sin), rotate(k, places.cos, places.sin)
         if places.packing:  # each example gets its own row again, so attention is block-diagonal without a mask
-            q, k, v = (
-                F.embedding(places.packing[0], t[0].flatten(1)).unflatten(2, (-1, self.head_dim)) for t in (q, k, v)
-            )
+            q, k, v = places.packing.unpack(q), places.packing.unpack(k), places.packing.unpack(v)
         q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)  # (batch, heads, time, head_dim)
         if cache is not None:
             keys, values = cache
@@ -240,7 +251,7 @@ class Attention(nn.Module):
             y = F.scaled_dot_product_attention(q, k, v, places.mask, is_causal=places.mask is None, enable_gqa=True)
             y = y.transpose(1, 2)
         if places.packing:
-            y = F.embedding(places.packing[1], y.flatten(2).flatten(0, 1))
+            y = places.packing.pack(y)
         return self.o_proj(y.reshape(batch, time, -1))
 
 
@@ -294,9 +305,9 @@ class Transformer(nn.Module):
         if cache is not None:
             positions, mask, slots = cache.advance(x.shape[1])
         if kept is not None:
-            places_in_row = torch.searchsorted(kept, torch.arange(x.shape[0] * x.shape[1], device=x.device))
-            packing = places_in_row.clamp(max=len(kept) - 1).view(x.shape[:2]), kept
-            x, positions = F.embedding(kept[None], x.flatten(0, 1)), kept % x.shape[1]
+            source = torch.searchsorted(kept, torch.arange(x.shape[0] * x.shape[1], device=x.device))
+            packing = Packing(kept, source.clamp(max=len(kept) - 1).view(x.shape[:2]))
+            x, positions = packing.pack(x), kept % x.shape[1]
         angles = rope_angles(self.config, positions)
         places = Places(angles.cos(), angles.sin(), mask, slots, packing)
         for i, block in enumerate(self.layers):
@@ -378,34 +389,42 @@ class Megabyte(nn.Module):
         x = torch.where(is_first[..., None], self.global_pad, x).to(self.compute_dtype)
         return self.slice_proj(self.global_model.transform(x, cache).reshape(batch, -1, self.config.dim))
 
+    def local_inputs(self, tokens: Tensor, slices: Tensor) -> Tensor:
+        """(batch, patches, patch_size, local_dim). Shifted by one in each patch: the byte before, or else the pad."""
+        size, (batch, length) = self.config.patch_size, tokens.shape
+        before = self.local_embed(F.pad(tokens, (1, size - 1 - length % size))).view(
+            batch, -1, size, self.config.local_dim
+        )
+        before = torch.where(torch.arange(size, device=tokens.device)[:, None] == 0, self.local_pad, before)
+        return before.to(self.compute_dtype) + slices.view(before.shape)
+
+    def spell(self, x: Tensor) -> Tensor:
+        """The local model on each patch alone, as (batch, bytes, local_dim)."""
+        return self.local_model.transform(x.flatten(0, 1)).reshape(len(x), -1, self.config.local_dim)
+
     def forward(self, tokens: Tensor, cache: PatchCache | None = None, head: Head = linear) -> Tensor:
         """As for Llama: the result at t is about byte t + 1."""
-        size, (batch, count) = self.config.patch_size, tokens.shape
-        seen = cache.length if cache else 0
-        tokens = torch.cat([cache.open_patch, tokens], dim=1) if cache else tokens
+        if cache:
+            return head(self.extend(tokens, cache), self.head_weight)
+        length = tokens.shape[1]
+        slices = self.global_slices(tokens[:, : length - length % self.config.patch_size], 0, None)
+        return head(self.spell(self.local_inputs(tokens, slices))[:, 1 : length + 1], self.head_weight)
+
+    def extend(self, new: Tensor, cache: PatchCache) -> Tensor:
+        """The hidden states of `new` bytes. The global model runs only if they close a patch."""
+        size, count, tokens = self.config.patch_size, new.shape[1], torch.cat([cache.open_patch, new], dim=1)
         closed, rest = tokens.shape[1] // size * size, tokens.shape[1] % size
-        slices = [cache.slices] if cache and seen else []
-        if closed or not seen:
-            slices.append(
-                self.global_slices(tokens[:, :closed], seen - seen % size, cache.global_cache if cache else None)
-            )
-        # Shift by one byte inside each patch: the local model gets the byte before, or else its pad.
-        before = self.local_embed(F.pad(tokens, (1, size - 1 - rest))).view(batch, -1, size, self.config.local_dim)
-        before = torch.where(torch.arange(size, device=tokens.device)[:, None] == 0, self.local_pad, before)
-        x = before.to(self.compute_dtype) + torch.cat(slices, dim=1).view(before.shape)  # (batch, patches, size, dim)
-
-        def local(patches: Tensor) -> Tensor:
-            return self.local_model.transform(patches.flatten(0, 1)).reshape(batch, -1, self.config.local_dim)
-
-        if cache is None:
-            return head(local(x)[:, 1 : count + 1], self.head_weight)
-        done = 0 if closed or not seen else seen % size + 1  # slots of the open patch that are in the cache
+        slices, done = cache.slices, cache.length % size + 1  # done: the open patch's slots that are in the cache
+        if closed or cache.length == 0:
+            later = self.global_slices(tokens[:, :closed], cache.length // size * size, cache.global_cache)
+            slices, done = torch.cat([slices, later], dim=1) if cache.length else later, 0
+        x = self.local_inputs(tokens, slices)
         cache.local_cache.length.fill_(done)
         hidden = self.local_model.transform(x[:, -1, done : rest + 1], cache.local_cache)
         if hidden.shape[1] < count:  # a prompt, which reaches back into closed patches
-            hidden = torch.cat([local(x[:, :-1]), hidden], dim=1)
-        cache.open_patch, cache.slices, cache.length = tokens[:, closed:], slices[-1][:, -size:], seen + count
-        return head(hidden[:, -count:], self.head_weight)
+            hidden = torch.cat([self.spell(x[:, :-1]), hidden], dim=1)
+        cache.open_patch, cache.slices, cache.length = tokens[:, closed:], slices[:, -size:], cache.length + count
+        return hidden[:, -count:]
 
     @property
     def head_weight(self) -> Tensor:

@@ -50,7 +50,10 @@ def parameter_groups(model: nn.Module, weight_decay: float) -> list[Group]:
     """The trainable parameters by their "kind": hidden, embedding, head or vector. Vectors do not decay."""
     embeddings = [module.weight for module in model.modules() if isinstance(module, nn.Embedding)]
     linears = [module.weight for module in model.modules() if isinstance(module, nn.Linear)]
-    heads = [weight for weight in linears[-1:] if weight.shape in (embedding.shape for embedding in embeddings)]
+    heads: list[Any] = [
+        weight for weight in linears[-1:] if weight.shape in (embedding.shape for embedding in embeddings)
+    ]
+    heads = [model.head_weight] if hasattr(model, "head_weight") else heads  # if the model says which
     kinds = dict.fromkeys(heads, "head") | dict.fromkeys(embeddings, "embedding")
     groups: dict[str, list[Tensor]] = {}
     for p in model.parameters():
@@ -90,6 +93,14 @@ def round_to_bf16(x: Tensor, noise: Tensor) -> Tensor:
     return ((x.view(torch.int32) + noise) & -65536).view(torch.float32).bfloat16()
 
 
+def _noise(weight: Tensor, key: str) -> list[Tensor]:
+    """16 bits for each row and for each column. They follow from `key`, so replicas and resumed runs draw the same."""
+    columns = math.prod(weight.shape[1:])
+    generator = torch.Generator(weight.device).manual_seed(zlib.crc32(key.encode()))
+    draws = torch.randint(65536, (columns + len(weight),), generator=generator, dtype=torch.int32, device=weight.device)
+    return [draws[columns:], draws[:columns]]
+
+
 def _update_rows(rule: Callable[..., Tensor], weight: Any, noise: list[Tensor], grad: Tensor, *rest: Any) -> None:
     new = rule(weight.dequantize() if hasattr(weight, "store") else weight.float(), grad.float(), *rest)
     if not noise:
@@ -107,7 +118,7 @@ class _RowWise(Optimizer):
         if not all(0 <= beta < 1 for beta in defaults.get("betas", ())) or defaults["lr"] < 0:
             raise ValueError("lr must not be negative, and betas must be at least 0 and below 1")
         super().__init__(params, defaults | {"seed": seed})
-        self.update_rows = compiler(_update_rows, dynamic=True) if compiler else _update_rows
+        self.compiled_update = compiler(_update_rows, dynamic=True) if compiler else None
 
     def update(self, p: Tensor, grad: Tensor, state: State, group: Group) -> None:
         raise NotImplementedError
@@ -128,20 +139,20 @@ class _RowWise(Optimizer):
         step = self.state[p]["steps"] = self.state[p].get("steps", 0) + 1
         weight, *tensors = (local(t).detach() if t.ndim else t.detach()[None] for t in (p, *tensors))
         weight = getattr(weight, "latent", weight)  # the floats inside a subclass, as in quant.py
-        rows, columns, noise = len(weight), math.prod(weight.shape[1:]), []
-        if weight.dtype == torch.bfloat16 or hasattr(weight, "store"):
-            # The bits follow from the seed and the step, so a resumed run and every replica draw the same ones.
-            generator = torch.Generator(p.device).manual_seed(zlib.crc32(f"{group['seed']} {step}".encode()))
-            draws = torch.randint(65536, (columns + rows,), generator=generator, dtype=torch.int32, device=p.device)
-            noise = [draws[columns:], draws[:columns]]
-        # Compiled code takes numbers as a tensor, or each new learning rate would compile it again.
-        is_eager = self.update_rows is _update_rows or hasattr(weight, "store")
-        scalars = numbers if is_eager else torch.tensor(numbers).to(p.device, non_blocking=True)
-        update_rows, chunk = _update_rows if is_eager else self.update_rows, CHUNK.get(p.device.type, 2**26)
-        count = max(1, chunk * (1 if is_eager else 4) // max(1, columns))
-        for part in (slice(start, start + count) for start in range(0, rows, count)):
-            part_noise = [noise[0][part], noise[1]] if noise else []
-            update_rows(rule, weight[part], part_noise, *(tensor[part] for tensor in tensors), scalars)
+        noise = (
+            _noise(weight, f"{group['seed']} {step}")
+            if weight.dtype == torch.bfloat16 or hasattr(weight, "store")
+            else []
+        )
+        update_rows, chunk = _update_rows, CHUNK.get(p.device.type, 2**26)
+        scalars: Any = numbers
+        if self.compiled_update and not hasattr(weight, "store"):
+            # Compiled code takes the numbers as a tensor, or each new learning rate would compile it again.
+            update_rows, chunk = self.compiled_update, 4 * chunk
+            scalars = torch.tensor(numbers).to(p.device, non_blocking=True)
+        count = max(1, chunk // max(1, math.prod(weight.shape[1:])))
+        for rows in (slice(start, start + count) for start in range(0, len(weight), count)):
+            update_rows(rule, weight[rows], noise and [noise[0][rows], noise[1]], *(t[rows] for t in tensors), scalars)
 
     def load_state_dict(self, state_dict: State) -> None:
         """As torch's, but state keeps its dtype: torch would cast it to that of the parameter."""
@@ -380,7 +391,11 @@ def build_optimizer(
     if name == "adamw" and not needs_rounding:
         name, options["fused"] = "torch.optim.AdamW", True
     kind: Any = {"adamw": AdamW, "adamw8bit": AdamW8bit, "sophia": Sophia, "muon": Muon}.get(name) or _look_up(name)
-    options = {key: value for key, value in options.items() if key in inspect.signature(kind).parameters}
+    # Two of torch's classes use one of these names for something else.
+    taken = inspect.signature(kind).parameters.keys() - {"Adadelta": {"rho"}, "Adafactor": {"eps"}}.get(
+        kind.__name__, set()
+    )
+    options = {key: value for key, value in options.items() if key in taken}
     if issubclass(kind, _RowWise):
         return kind(groups, seed=seed, compiler=compiler, **options)
     if "weight_decay" not in inspect.signature(kind).parameters and any(g["weight_decay"] for g in groups):

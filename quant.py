@@ -397,6 +397,8 @@ def convert(
     embeddings = {name: m for name, m in model.named_modules() if isinstance(m, nn.Embedding)}
     last = list(layers.items())[-1:]
     heads = [name for name, layer in last if layer.weight.shape in (e.weight.shape for e in embeddings.values())]
+    if hasattr(model, "head_weight"):  # if the model says which it is, there is no need to guess
+        heads = [name for name, layer in layers.items() if layer.weight is model.head_weight]
     if mode != "int8":
         layers = {name: layer for name, layer in layers.items() if name not in heads}
     elif not heads:  # the embedding is the head

@@ -70,6 +70,7 @@ class RunFolder:
             self.files = adapter_files(config.model.init, inputs.initial, inputs.tokenizer, *shape)
         self.identity = {key: config.flat()[key] for key in FIXED_KEYS} | inputs.identity()
         self.identity["the dtype that the weights are stored in"] = str(dtype)
+        checkpoint.check_shared(self.path)
         found = checkpoint.find_newest(self.path, on_all_ranks=True)
         self.newest = found[0] if found else None
         self.info: dict[str, Any] = found[1] if found else {"step": 0}

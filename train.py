@@ -37,7 +37,7 @@ from generate import generate, printable
 from hardware import Compiler, World
 from inputs import Data, Inputs, open_inputs, planned_shape
 from loss import summed_cross_entropy
-from metrics import Metrics
+from metrics import Metrics, check_extras
 from model import Block, Model, ModelConfig, initial_weight
 from optim import Sophia, build_optimizer, local, lr_factor, parameter_groups, step_in_backward
 from privacy import PrivateGradient
@@ -52,6 +52,13 @@ class Batch(NamedTuple):
     parts: list[list[int | None]]  # this rank's micro-batches, as rows of the data
     tokens: int  # over all ranks; in a private run, of this rank
     targets: int
+
+
+class MicroBatch(NamedTuple):
+    inputs: Tensor
+    targets: Tensor
+    packing: dict[str, Tensor]  # for packed examples: tells the model which tokens are not padding
+    draws: Tensor | None  # for Sophia: a random number for each target, to sample a label in its place
 
 
 @dataclass
@@ -76,28 +83,18 @@ Step = Callable[[Batch], dict[str, float]]
 # The step.
 
 
-def summed_loss(run: Run, rows: list[int | None], draws_of_step: int = 0) -> Tensor:
-    """The loss of one micro-batch, summed over its targets, or over labels that are drawn afresh for that step."""
-    inputs, targets = run.train_data.batch(rows)
-    kept = unpadded(targets) if run.config.data.pack else slice(None)
-    packing = {"kept": run.world.to_device(kept)} if run.config.data.pack else {}
-    draws = (
-        run.world.to_device(label_draws(run, draws_of_step, rows, inputs.shape[1]).flatten()[kept])
-        if draws_of_step
-        else None
-    )
-    loss = partial(
-        summed_cross_entropy, targets=run.world.to_device(targets.flatten()[kept]), draws=draws, compiler=run.compiler
-    )
-    return run.model(run.world.to_device(inputs), head=loss, **packing)
+def summed_loss(run: Run, part: MicroBatch) -> Tensor:
+    loss = partial(summed_cross_entropy, targets=part.targets, draws=part.draws, compiler=run.compiler)
+    return run.model(part.inputs, head=loss, **part.packing)
 
 
 def backward(run: Run, batch: Batch, sample_labels: bool = False) -> Tensor:
     """Add up the gradient of the batch's mean loss, and return this rank's share of that loss."""
     total = torch.zeros((), device=run.world.device)
     for rows in batch.parts:
+        part = load_rows(run, rows, batch.step, sample_labels)
         # Divide by the whole step's target count, so that splitting a batch never changes its gradient.
-        share = summed_loss(run, rows, batch.step * sample_labels) / batch.targets
+        share = summed_loss(run, part) / batch.targets
         (share * run.world.size).backward()  # FSDP averages over the ranks, and we want their sum
         total += share.detach()
     return total
@@ -127,11 +124,12 @@ def private_step(run: Run, private: PrivateGradient, batch: Batch) -> dict[str, 
     """Nothing may couple the examples, so each one's loss is the mean over its own targets."""
     total = torch.zeros((), device=run.world.device)
     for rows in batch.parts:
-        weights = 1 / run.world.to_device((run.train_data.batch(rows)[1] != IGNORE).sum(1))
+        part = load_rows(run, rows, batch.step)
+        weights = 1 / (part.targets.view(len(rows), -1) != IGNORE).sum(1)
         if run.config.lora.rank:
-            total += private.add_batch(partial(summed_loss, run, rows), weights)
+            total += private.add_batch(partial(summed_loss, run, part), weights)
         else:
-            private.add_example((loss := summed_loss(run, rows)) * weights[0])
+            private.add_example((loss := summed_loss(run, part)) * weights[0])
             total += loss.detach()
     private.finish()
     (targets,) = run.world.add_up(total.new_full((), batch.targets))
@@ -166,6 +164,14 @@ def sophia_step(run: Run, optimizer: Sophia, step: Step, batch: Batch) -> dict[s
     return result
 
 
+def load_rows(run: Run, rows: list[int | None], step: int, sample_labels: bool = False) -> MicroBatch:
+    (inputs, targets), to_device = run.train_data.batch(rows), run.world.to_device
+    kept = unpadded(targets) if run.config.data.pack else slice(None)
+    packing = {"kept": to_device(kept)} if run.config.data.pack else {}
+    draws = to_device(label_draws(run, step, rows, inputs.shape[1]).flatten()[kept]) if sample_labels else None
+    return MicroBatch(to_device(inputs), to_device(targets.flatten()[kept]), packing, draws)
+
+
 def label_draws(run: Run, step: int, rows: list[int | None], length: int) -> Tensor:
     """Random numbers that belong to (seed, step, row), and not to whichever rank computes the row."""
     generators = (torch.Generator().manual_seed(seed_for(run.config.train.seed, step, row)) for row in rows)
@@ -189,7 +195,11 @@ def loop(run: Run, folder: RunFolder, metrics: Metrics) -> None:
         metrics.count_step(row.get("loss"), batch.tokens, time.perf_counter() - started)
 
         is_saved = is_due(run, step, settings.checkpoint_every)
-        if len(run.val_data) and (is_saved or is_due(run, step, settings.eval_every)):
+        if (
+            len(run.val_data)
+            and not (world.stop_signal and step < run.steps)
+            and (is_saved or is_due(run, step, settings.eval_every))
+        ):
             row |= validate(run)
         if "val_loss" in row or is_due(run, step, settings.log_every) or world.stop_signal:
             row |= metrics.speed(flops_per_token, peak_flops)
@@ -244,7 +254,7 @@ def inference(run: Run) -> Iterator[None]:
 
 def validate(run: Run) -> dict[str, float]:
     settings = run.config.train
-    rows_at_once = settings.micro_batch_size or math.ceil(settings.batch_size / run.world.size)
+    rows_at_once = settings.micro_batch_size or (1 if run.private else math.ceil(settings.batch_size / run.world.size))
     with inference(run):
         scores = evaluate(run.model, run.tokenizer, run.val_data, rows_at_once, settings.eval_rows, run.world)
     return {"val_loss": scores["loss"], "val_bpb": scores["bpb"]}
@@ -363,6 +373,7 @@ def summary(run: Run) -> str:
     config, shape, world = run.config, run.model.config, run.world
     trainable, frozen = (sum(p.numel() for p in run.model.parameters() if p.requires_grad == b) for b in (True, False))
     stored, computed = (str(t)[6:] for t in (next(run.model.parameters()).dtype, run.model.compute_dtype))
+    computed = "TF32" if computed == "float32" and world.device.type == "cuda" else computed
     kernel, top = quant.choose_kernel(world.device)
     notes = f"\nquant   {config.quant.mode}, with the {kernel} kernel" * (config.quant.mode != "none")
     if top < 127 and config.quant.mode.startswith("int8"):
@@ -386,6 +397,7 @@ def summary(run: Run) -> str:
 def train(config: Config) -> None:
     settings, world = config.train, World.find(config.train.device)
     resolve(config, world.size)
+    check_extras(settings.tensorboard, settings.wandb_project)
     with ExitStack() as stack:
         if world.rank == 0:
             stack.enter_context(claim(config))
@@ -422,7 +434,7 @@ def dry_run(config: Config) -> None:
 def main() -> None:
     with hardware.clear_errors():
         config = parse(sys.argv[1:])
-        with memory.advice_when_out(config):
+        with memory.advice_when_out(config, int(os.environ.get("WORLD_SIZE", 1))):
             dry_run(config) if config.train.dry_run else train(config)
 
 

@@ -25,8 +25,8 @@ STUDIES: dict[str, dict[str, tuple[dict[str, Any], list[float]]]] = {
         "adamw": ({}, ADAM_RATES),
         "adamw8bit": ({"optim.name": "adamw8bit"}, ADAM_RATES),
         "adamw in bf16": ({"train.dtype": "bf16"}, ADAM_RATES),
-        "sophia": ({"optim.name": "sophia"}, [5e-4, 1e-3, 2e-3]),
-        "muon": ({"optim.name": "muon"}, [6e-3, 1.2e-2, 2.4e-2]),
+        "sophia": ({"optim.name": "sophia"}, [2.5e-4, 5e-4, 1e-3, 2e-3]),
+        "muon": ({"optim.name": "muon"}, [3e-3, 6e-3, 1.2e-2, 2.4e-2]),
     },
     "quantization": {
         "adamw": ({}, ADAM_RATES),

@@ -69,3 +69,9 @@ def test_a_bad_file_is_named(tmp_path, content, message):
 
 def test_clipping_defaults_to_off_in_backward():
     assert (resolved().optim.clip, resolved("--optim.in_backward", "true").optim.clip) == (1, 0)
+
+
+def test_typing_a_default_does_not_turn_off_its_rival(tmp_path):
+    (tmp_path / "a.toml").write_text("[privacy]\nepsilon = 8")
+    arguments = ["--config", str(tmp_path / "a.toml"), "--privacy.noise_multiplier"]
+    assert [parse([*arguments, value]).privacy.epsilon for value in ("auto", "2")] == [8, None]

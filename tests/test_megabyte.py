@@ -48,6 +48,7 @@ def slow_logits(model, x):
 @pytest.mark.parametrize(("patch_size", "length"), [(1, 5), (3, 2), (4, 8), (4, 11)])
 def test_the_forward_pass_matches_the_equations(patch_size, length):
     model, x = random_megabyte(patch_size), torch.randint(257, (2, length))
+    model.double().compute_dtype = torch.float64
     torch.testing.assert_close(model(x)[1], slow_logits(model, x[1]), atol=2e-5, rtol=0)
 
 

@@ -268,3 +268,10 @@ def test_ours_train_alike_on_1_and_2_ranks_and_their_state_moves_between_them(tm
     nn.functional.cross_entropy(logits.flatten(0, 1), labels.flatten()).backward()
     expected = 0.01 * 256 * ready.model.lm_head.weight.grad**2
     torch.testing.assert_close(torch.load(tmp_path / "hessian.pt"), expected, rtol=1e-3, atol=1e-9)
+
+
+@pytest.mark.parametrize("name", ["Adafactor", "Adadelta", "SGD"])
+def test_a_named_class_gets_only_the_options_that_mean_the_same_to_it(text_file, name):
+    ready = set_up(text_file, {"optim.name": f"torch.optim.{name}"})
+    train.ordinary_step(ready, train.get_batch(ready, 1))
+    assert ready.optimizer.defaults.get("rho", 0.9) == 0.9 and ready.optimizer.defaults.get("momentum", 0.95) == 0.95
