@@ -120,12 +120,17 @@ def peak_memory_mb(device: torch.device) -> float:
 
 
 @cache
-def tune_malloc() -> None:
+def tune_malloc(is_lean: bool = False) -> None:
     """glibc returns each large tensor to the kernel, and the next step faults it in again, 4 KB at a time.
 
-    Keep freed memory, and ask for huge pages. On a CPU, that is worth a tenth of the time or more.
+    Keep freed memory, and ask for huge pages. On a CPU, that is worth a tenth of the time or more. A heap that never
+    shrinks has holes, though, so a run that `is_lean` does the opposite and returns every tensor at once.
     """
-    if platform.libc_ver()[0] == "glibc":
+    if platform.libc_ver()[0] != "glibc":
+        return
+    if is_lean:
+        ctypes.CDLL(None).mallopt(-3, 2**21)  # M_MMAP_THRESHOLD
+    else:
         libc, size = ctypes.CDLL(None), min(2**33, os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE // 4)
         libc.mallopt(-4, 0)  # M_MMAP_MAX: everything comes from the heap
         libc.mallopt(-1, -1)  # M_TRIM_THRESHOLD: which never shrinks
@@ -149,14 +154,14 @@ class World:
     def find(cls, device: str) -> "World":
         return cls(choose_device(device), int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1)))
 
-    def tune(self) -> None:
+    def tune(self, is_lean: bool) -> None:
         """The process-wide settings that a training run wants."""
         logging.getLogger("torch._higher_order_ops.wrap").setLevel(logging.ERROR)  # advice meant for a model's author
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
             torch.backends.cuda.matmul.fp32_precision = "tf32"
         else:
-            tune_malloc()
+            tune_malloc(is_lean)
 
     def to_device(self, array: Any) -> torch.Tensor:
         tensor = torch.as_tensor(array)  # from pinned memory, the host does not wait for the copy
@@ -186,7 +191,6 @@ class World:
             self.signal_seen = number
 
         with ExitStack() as stack:
-            self.tune()
             if is_ours := self.size > 1 and not dist.is_initialized():
                 dist.init_process_group("nccl" if self.device.type == "cuda" else "gloo")
             if self.rank > 0:

@@ -59,6 +59,7 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
                 ctx.weight_grad.addmm_(gradient.T, hidden[chunk])
             elif ctx.weight_grad is not None:  # a bf16 matmul, but an fp32 sum over the chunks
                 ctx.weight_grad += gradient.T @ hidden[chunk]
+            del logits, gradient  # before the next chunk's are made
         return loss
 
     @staticmethod

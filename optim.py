@@ -107,7 +107,7 @@ def _update_rows(rule: Callable[..., Tensor], weight: Any, noise: list[Tensor], 
         weight.copy_(new)
         return
     # A number for each row plus one for each column: any two weights get independent noise, from very few draws.
-    bits = ((noise[0][:, None] + noise[1]) & 65535).view(new.shape)
+    bits = (noise[0].view(-1, *[1] * (new.ndim - 1)) + noise[1]) & 65535
     weight.store(new, bits / 65536) if hasattr(weight, "store") else weight.copy_(round_to_bf16(new, bits))
 
 
@@ -150,9 +150,17 @@ class _RowWise(Optimizer):
             # Compiled code takes the numbers as a tensor, or each new learning rate would compile it again.
             update_rows, chunk = self.compiled_update, 4 * chunk
             scalars = torch.tensor(numbers).to(p.device, non_blocking=True)
+            if weight.is_contiguous():  # in the rule's own shape, or the kernel would divide to find each index
+                weight = weight.view(tensors[0].shape)
         count = max(1, chunk // max(1, math.prod(weight.shape[1:])))
         for rows in (slice(start, start + count) for start in range(0, len(weight), count)):
-            update_rows(rule, weight[rows], noise and [noise[0][rows], noise[1]], *(t[rows] for t in tensors), scalars)
+            update_rows(
+                rule,
+                weight[rows],
+                noise and [noise[0][rows], noise[1].view(weight.shape[1:])],
+                *(t[rows] for t in tensors),
+                scalars,
+            )
 
     def load_state_dict(self, state_dict: State) -> None:
         """As torch's, but state keeps its dtype: torch would cast it to that of the parameter."""
@@ -175,15 +183,14 @@ def _adamw(weight: Tensor, grad: Tensor, m: Tensor, v: Tensor, numbers: Any) -> 
 
 def _adamw8bit(weight: Tensor, grad: Tensor, *rest: Any) -> Tensor:
     m_codes, v_codes, m_scale, v_scale, numbers = rest
-    blocks = (*m_scale.shape, -1)  # (rows, blocks in a row, block size)
-    m, v = m_codes.view(blocks).float(), v_codes.view(blocks).float()
+    m, v = m_codes.float(), v_codes.float()  # (rows, blocks in a row, block size)
     m.mul_(m.abs()).mul_(m_scale[..., None])
     v.square_().mul_(v_scale[..., None]).square_()
-    new = _adamw(weight.reshape(blocks), grad.reshape(blocks), m, v, numbers)
+    new = _adamw(weight.reshape(m.shape), grad, m, v, numbers)
     size, root = m.abs(), v.sqrt_()
     m_step, v_step = (x.amax(-1, keepdim=True).div_(top**2).clamp_(min=1e-37) for x, top in ((size, 127), (root, 255)))
-    m_codes.copy_(size.div_(m_step).sqrt_().round_().copysign_(m).view(weight.shape))
-    v_codes.copy_(root.div_(v_step).sqrt_().round_().clamp_(min=1).view(weight.shape))
+    m_codes.copy_(size.div_(m_step).sqrt_().round_().mul_(m.sign()))
+    v_codes.copy_(root.div_(v_step).sqrt_().round_().clamp_(min=1))
     m_scale.copy_(m_step[..., 0])
     v_scale.copy_(v_step[..., 0])
     return new.view(weight.shape)
@@ -198,8 +205,11 @@ def _step_adamw(optimizer: _RowWise, p: Tensor, grad: Tensor, state: State, grou
     (beta1, beta2), lr, step = group["betas"], group["lr"], state.get("steps", 0) + 1
     fix1, fix2 = 1 - beta1**step, math.sqrt(1 - beta2**step)  # the bias corrections, folded into two numbers
     numbers = [1 - lr * group["weight_decay"], lr * fix2 / fix1, beta1, beta2, group["eps"] * fix2]
-    tensors = [state[key] for key in ("m", "v", "m_scale", "v_scale") if key in state]
-    optimizer.apply(_adamw8bit if "m_scale" in state else _adamw, p, group, [grad, *tensors], numbers)
+    if "m_scale" not in state:
+        return optimizer.apply(_adamw, p, group, [grad, state["m"], state["v"]], numbers)
+    count = state["m_scale"].shape[1]
+    blocks = [local(t).flatten(1).unflatten(1, (count, -1)) for t in (grad, state["m"], state["v"])]
+    optimizer.apply(_adamw8bit, p, group, [*blocks, state["m_scale"], state["v_scale"]], numbers)
 
 
 class AdamW(_RowWise):

@@ -402,6 +402,7 @@ def train(config: Config) -> None:
         if world.rank == 0:
             stack.enter_context(claim(config))
         inputs = open_inputs(config)  # before the ranks connect, since tokenizing may outlast their patience
+        world.tune(is_lean=settings.activation_checkpointing)
         stack.enter_context(world.joined())
         run = set_up(config, world, inputs)
         folder = RunFolder(config, inputs, next(run.model.parameters()).dtype)

@@ -95,7 +95,7 @@ def our_run(settings: dict[str, Any]) -> Any:
     defaults = {"data.train": "@stdlib", "train.steps": 10**6, "train.out_dir": tempfile.gettempdir()}
     config.resolve(parsed := config.parse(flags(defaults | settings)), ranks=1)
     inputs, world = train.open_inputs(parsed), hardware.World(DEVICE)
-    world.tune()
+    world.tune(is_lean=parsed.train.activation_checkpointing)
     train.initialize(run := train.set_up(parsed, world, inputs), inputs)
     return run
 

@@ -28,14 +28,14 @@ def predicted(settings: dict[str, Any]) -> float:
 
 
 def main() -> None:
-    rows, settings = {}, our_settings("135m")
+    rows, settings = {}, our_settings("135m-4")
     for name, change in SAVERS.items():
         rows[name] = settings = settings | change
     peer = "transformers, fp32 AdamW"
     contenders = {name: partial(our_training, settings) for name, settings in rows.items()}
-    results = race({peer: partial(transformers_training, "135m", compiled=False)} | contenders, rounds=3)
+    results = race({peer: partial(transformers_training, "135m-4", compiled=False)} | contenders, rounds=2)
     table(
-        ["2 × 512 tokens", "peak MB", "ratio", "dry run, MB", "tokens/s"],
+        ["4 × 512 tokens", "peak MB", "ratio", "dry run, MB", "tokens/s"],
         *(
             [
                 name,

@@ -12,6 +12,7 @@ from harness import DEVICE, Work, our_training, race, table
 SHAPES = {
     "small": ("mini", 8192, 8, 256),
     "135m": ("smollm2-135m", 49152, 2, 512),
+    "135m-4": ("smollm2-135m", 49152, 4, 512),
     "1b": ("llama3.2-1b", 128256, 4, 2048),
 }
 

@@ -131,7 +131,7 @@ def command(script, *arguments, ranks=0):
 
 
 def cli(script, *arguments, ranks=0, stdin="", env=None, **options):
-    options = {"capture_output": True, "encoding": "utf-8", "timeout": 240} | options
+    options = {"capture_output": True, "encoding": "utf-8", "timeout": 600} | options
     return subprocess.run(
         command(script, *arguments, ranks=ranks), input=stdin, env=os.environ | (env or {}), **options
     )

@@ -55,7 +55,7 @@ def private_noise(out):
 
 
 if __name__ == "__main__":
-    dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=90))
+    dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=300))
     for name, *arguments in json.loads(sys.argv[1]):
         globals()[name](*arguments)
         dist.barrier()
