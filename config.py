@@ -342,6 +342,7 @@ def resolve(config: Config, ranks: int) -> None:
             unknown := {*(lora.targets or ())} - {*PROJECTIONS},
             f"lora.targets are among {', '.join(PROJECTIONS)}, not {min(unknown, default='')}",
         ),
+        (not is_private and config.privacy != PrivacySettings(), "privacy is off until privacy.epsilon is set"),
         (len(optim.betas) != 2, "optim.betas must be two numbers"),
         (config.schedule.final_lr > optim.lr, "schedule.final_lr is above optim.lr; lower it"),
         (ranks % (train.shard_size or 1), f"train.shard_size must divide the number of ranks, which is {ranks}"),

@@ -310,7 +310,8 @@ def read_documents(
 def _jobs(files: list[Path], text_field: str | None) -> Iterator[list[tuple[str, Content, bool, bool]]]:
     """Lists of (where, content, opens a document, closes it), each worth a thread's while. Empty documents go."""
     job, size, is_open, done = [], 0, False, 0
-    with tqdm(total=sum(f.stat().st_size for f in files), desc="tokenizing", unit="B", unit_scale=True, delay=1) as bar:
+    total, interval = sum(f.stat().st_size for f in files), 0.1 if sys.stderr.isatty() else 10  # spare a log file
+    with tqdm(total=total, desc="tokenizing", unit="B", unit_scale=True, delay=1, mininterval=interval) as bar:
 
         def progress(read: int) -> None:
             bar.update(done + read - bar.n)

@@ -378,6 +378,8 @@ def summary(run: Run) -> str:
     notes = f"\nquant   {config.quant.mode}, with the {kernel} kernel" * (config.quant.mode != "none")
     if top < 127 and config.quant.mode.startswith("int8"):
         notes += "; this CPU has no VNNI, so activations and gradients get 7 bits"
+    if "paged" in config.optim.name.lower() and world.device.type != "cuda":
+        notes += "\nnote    paging needs CUDA, so this optimizer's state stays in ordinary memory"
     if run.private:
         spent = f"ε {run.private.epsilon(run.steps, config.privacy.delta):.3f} at δ {config.privacy.delta:g}"
         notes += f"\nprivacy {spent}: noise {run.private.noise_multiplier:.4f}, sampling rate {run.private.rate:.4g}"

@@ -44,6 +44,7 @@ def test_help_lists_every_key_with_its_default(capsys):
         ("--optim.betas 0.9", "two numbers"),
         ("--data.val_fraction 1", "below 1"),
         ("--train.steps 1 --train.epochs 1", "not both"),
+        ("--privacy.delta 1e-6", "privacy is off"),
         ("--train.shard_size 3", "must divide"),
         ("--config nowhere.toml", "no such config"),
         ("--optim.in_backward true --train.micro_batch_size 2", "in_backward cannot be combined with gradient accum"),
