@@ -95,8 +95,15 @@ def _plain_errors() -> Iterator[None]:
         try:
             yield
         except dcp.CheckpointException as error:
-            cause = next(iter(error.failures.values()))[0]
-            raise OSError(str(cause.__context__ or cause)) from None
+            raise OSError(str(next(iter(error.failures.values()))[0])) from None
+
+
+class _Writer(dcp.FileSystemWriter):
+    def write_data(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return super().write_data(*args, **kwargs)
+        except RuntimeError as error:  # torch hides a full disk behind its own error, and only that would reach rank 0
+            raise error.__context__ or error from None
 
 
 def training_state(model: nn.Module, optimizer: Optimizer) -> dict[str, Tensor]:
@@ -138,7 +145,7 @@ def save(run: Path, state: dict[str, Tensor], info: dict[str, Any], files: dict[
     try:
         on_first_rank(begin)
         with _plain_errors():
-            dcp.save(state, checkpoint_id=partial)
+            dcp.save(state, storage_writer=_Writer(partial))
         names = on_first_rank(lambda: sorted(partial.iterdir()))
         shares = together(lambda rank, ranks: _checksums(names[rank::ranks]))
         on_first_rank(lambda: finish(shares))
