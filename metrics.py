@@ -1,8 +1,10 @@
 """What a run reports: a progress bar and metrics.jsonl always, TensorBoard and wandb on request.
 
-with Metrics(Path("."), first_step=0, steps=1) as metrics:
-    metrics.count_step(loss=2.5, tokens=4096, seconds=0.1)
-    metrics.log(1, metrics.speed(flops_per_token=6e6, peak_flops=1e12) | {"loss": 2.5})
+    with Metrics(Path("."), first_step=0, steps=1) as metrics:
+        metrics.count_step(loss=2.5, tokens=4096, seconds=0.1)
+        metrics.log(1, metrics.speed(flops_per_token=6e6, peak_flops=1e12) | {"loss": 2.5})
+
+A resumed run keeps the rows up to its checkpoint, so that each step stands in the file once.
 """
 
 import importlib.util

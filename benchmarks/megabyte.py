@@ -117,4 +117,4 @@ def quality(text: Path, seconds: float) -> None:
 
 
 if __name__ == "__main__":
-    speed() if sys.argv[1] == "speed" else quality(Path(sys.argv[2]), float([*sys.argv, 90][3]))
+    speed() if sys.argv[1] == "speed" else quality(Path(sys.argv[2]), float([*sys.argv, 60][3]))
