@@ -25,6 +25,7 @@ def pairs(smollm, llama3_file, sentencepiece_file):
     """Kind -> our tokenizer, and the encode function of its makers' library."""
     meta = oracle("llama_models.llama3.tokenizer").Tokenizer(llama3_file)
     fast = oracle("tokenizers").Tokenizer.from_file(str(smollm / "tokenizer.json"))
+    fast.encode_special_tokens = True  # as text, which is all that we ever do
     return {
         "json": (load_tokenizer(smollm), lambda text: fast.encode(text).ids),
         "tiktoken": (load_tokenizer(llama3_file), lambda text: meta.encode(text, bos=False, eos=False)),
