@@ -26,6 +26,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import regex
 import sentencepiece
 import tiktoken
 
@@ -175,8 +176,9 @@ class BytePairs(Tokenizer):
         if len(by_id) != len(ranks) + len(special) or by_id.keys() != set(range(len(by_id))):
             raise ValueError("its ids do not count from 0 without gaps or repeats")
         super().__init__([by_id[i] for i in range(len(by_id))], special, files)
-        # Some vocabularies lack a few bytes, which their makers' library drops. They get ids here, dropped below.
+        # Some vocabularies lack a few bytes. tiktoken needs them all, so they get ids that only show that they came.
         absent = {bytes([b]): len(by_id) + b for b in range(256) if bytes([b]) not in ranks}
+        self.split, self.absent = split, b"".join(absent)
         self.encoding = tiktoken.Encoding("bpe", pat_str=split, mergeable_ranks=ranks | absent, special_tokens={})
 
     def encode_array(self, text: str, continues: bool = False) -> np.ndarray:
@@ -184,7 +186,11 @@ class BytePairs(Tokenizer):
         cuts = [0, *(cut for run in runs for cut in range(*run.span(), LONGEST_RUN)[1:]), len(text)]
         parts = [self.encoding.encode_to_numpy(text[a:b], disallowed_special=()) for a, b in itertools.pairwise(cuts)]
         ids = np.concatenate(parts)
-        return ids[ids < self.vocab_size]
+        if ids.max(initial=0) < self.vocab_size:
+            return ids
+        # Their makers' library drops such a byte after splitting and before merging, so its neighbours may join.
+        words = (word.encode().translate(None, self.absent) for word in regex.findall(self.split, text))
+        return np.array([i for word in words if word for i in self.encoding._encode_single_piece(word)], np.uint32)
 
 
 # Chat formats. Each yields (ids, whether the assistant says them) for a conversation that ends with an answer.
