@@ -60,9 +60,7 @@ def check_shared(folder: Path) -> None:
     is_seen = together(lambda *_: folder.is_dir() and mark.name in os.listdir(folder))
     on_first_rank(mark.rmdir)
     if not all(is_seen):
-        raise OSError(
-            f"rank {is_seen.index(False)} does not see {folder}; put train.out_dir on a disk that all nodes share"
-        )
+        raise OSError(f"rank {is_seen.index(False)} does not see {folder}; put train.out_dir on a shared disk")
 
 
 def publish(partial: Path, folder: Path) -> None:
@@ -227,10 +225,10 @@ class _MetadataUnpickler(pickle.Unpickler):
     """torch.distributed.checkpoint pickles its index. Let that name its own record types, and nothing that runs."""
 
     def find_class(self, module: str, name: str) -> Any:
-        is_record = module in ("torch.distributed.checkpoint.metadata", "torch.distributed.checkpoint.filesystem") and (
-            re.fullmatch(
-                r"\w*Metadata|MetadataIndex|StorageMeta|TensorProperties|_StorageInfo|_MEM_FORMAT_ENCODING", name
-            )
+        is_record = re.fullmatch(
+            r"torch\.distributed\.checkpoint\.(metadata|filesystem)\."
+            r"(\w*Metadata|MetadataIndex|StorageMeta|TensorProperties|_StorageInfo|_MEM_FORMAT_ENCODING)",
+            f"{module}.{name}",
         )
         is_dtype = module == "torch" and isinstance(vars(torch).get(name), torch.dtype)
         is_plain = f"{module}.{name}" in ("torch.Size", "torch.serialization._get_layout")

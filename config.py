@@ -3,6 +3,7 @@
 import difflib
 import json
 import math
+import os
 import re
 import sys
 import tomllib
@@ -12,6 +13,7 @@ from pathlib import Path
 from types import NoneType, UnionType
 from typing import Any, get_args, get_origin
 
+from cli import command
 from model import PRESETS, ModelConfig
 from quant import MATMULS, MODES
 from tokenizer import decode_text
@@ -20,6 +22,8 @@ VERSION = 1
 HEADER = "# The settings of this run, written by flatllama."
 OPTIMIZERS = ("adamw", "adamw8bit", "sophia", "muon", "bnb_adamw8bit", "bnb_paged_adamw")
 PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
+DTYPE_NAMES = ("auto", "fp32", "mixed", "bf16")
+SHIPPED = Path(__file__).parent / "configs"
 SYNONYMS = {"float32": "fp32", "bfloat16": "bf16"}
 
 
@@ -75,12 +79,9 @@ class TrainSettings:
     batch_size: int = key(16, "sequences in an optimizer step, over all ranks", least=1)
     micro_batch_size: int = key(0, "sequences that a rank runs at once; 0 is its whole share")
     seed: int = key(0, "for the weights, the order of the data and all other random bits")
+    output_init: float = key(0.1, "scales the first weights of each block's output and down projections")
     device: str = key("auto", "where to train", ("auto", "cpu", "cuda", "mps"))
-    dtype: str = key(
-        "auto",
-        "mixed computes in bf16 on fp32 weights; bf16 stores them in bf16 too; auto is mixed where bf16 is fast",
-        ("auto", "fp32", "mixed", "bf16"),
-    )
+    dtype: str = key("auto", "mixed is bf16 compute on fp32 weights, and is auto where bf16 is fast", DTYPE_NAMES)
     compile: bool | None = key(None, "torch.compile each block; on CUDA, and on a CPU for runs long enough to gain")
     activation_checkpointing: bool = key(False, "recompute each block in backward, to save memory")
     shard_size: int = key(0, "ranks that share one copy of the model, such as those of a node; 0 is all")
@@ -105,9 +106,7 @@ class OptimSettings:
     betas: list[float] | None = key(None, "0.9 0.95, or 0.965 0.99 for sophia", below=1)
     eps: float = key(1e-8, "Adam's epsilon")
     weight_decay: float = key(0.1, "for matrices; norms never decay")
-    clip: float | None = key(
-        None, "the largest global gradient norm, and 0 is off; 1, or 0 with in_backward or privacy"
-    )
+    clip: float | None = key(None, "the largest global gradient norm; 1, or 0 (off) with in_backward or privacy")
     in_backward: bool = key(False, "apply and free each gradient as soon as it exists")
     momentum: float = key(0.95, "for muon, and for a named class that has one", below=1)
     rho: float = key(0.04, "for sophia: a larger one clips fewer coordinates")
@@ -116,10 +115,10 @@ class OptimSettings:
 
 @dataclass
 class ScheduleSettings:
-    name: str = key("cosine", "wsd is warm-up, stable, decay", ("constant", "cosine", "polynomial", "wsd"))
+    name: str = key("wsd", "wsd is warm-up, stable, decay", ("constant", "cosine", "polynomial", "wsd"))
     warmup: int | float = key(0.05, "steps, or a fraction of the run such as 0.05")
     final_lr: float = key(0.0, "the rate that the decay ends at")
-    decay: int | float = key(0.2, "for wsd: the length of the decay, in steps or as a fraction")
+    decay: int | float = key(0.5, "for wsd: the length of the decay, in steps or as a fraction")
     tail: str = key("linear", "for wsd: the shape of the decay", ("linear", "cosine"))
     power: float = key(1.0, "for polynomial: the exponent")
 
@@ -128,6 +127,10 @@ class ScheduleSettings:
 class QuantSettings:
     mode: str = key("none", "how the linear layers train", ("none", "int8_mixed", "int8_weights", "bitnet"))
     matmuls: list[str] | None = key(None, "which of output, input_grad and weight_grad run in int8; by the mode")
+
+    @property
+    def in_int8(self) -> list[str]:
+        return list(MODES.get(self.mode, ())) if self.matmuls is None else self.matmuls
 
 
 @dataclass
@@ -142,9 +145,7 @@ class LoraSettings:
 @dataclass
 class PrivacySettings:
     epsilon: float | None = key(None, "the privacy budget; this or noise_multiplier turns DP-SGD on", least=1e-9)
-    noise_multiplier: float | None = key(
-        None, "the noise's deviation over clip; the least that keeps epsilon", least=0.1
-    )
+    noise_multiplier: float | None = key(None, "the noise's deviation over clip; the least for epsilon", least=0.1)
     delta: float = key(1e-5, "the chance that the guarantee fails; keep it below 1 / examples", least=1e-300, below=1)
     clip: float = key(1.0, "the largest gradient norm of one example", least=1e-9)
 
@@ -186,7 +187,9 @@ def show(value: Any) -> str:
 
 
 def help_text() -> str:
-    lines = ["usage: train.py --config FILE.toml [--section.key VALUE ...]", ""]
+    names = ", ".join(sorted(path.stem for path in SHIPPED.glob("*.toml")))
+    lines = [f"usage: {command('train')} --config FILE.toml [--section.key VALUE ...]"]
+    lines += [f"FILE may also be the name of a shipped config: {names}", ""]
     for name, default in Config().flat().items():
         rules = KEYS[name].metadata
         choices = f" ({', '.join(rules['choices'])})" if rules["choices"] else ""
@@ -194,9 +197,9 @@ def help_text() -> str:
     return "\n".join(lines)
 
 
-def nearest(word: str, known: Iterable[str]) -> str:
+def nearest(word: str, known: Iterable[str], is_key: bool = True) -> str:
     """A suggestion for a mistyped name. The right key in the wrong section counts as close."""
-    same_key = [name for name in known if name.rpartition(".")[2] == word.rpartition(".")[2]]
+    same_key = [name for name in known if is_key and name.rpartition(".")[2] == word.rpartition(".")[2]]
     matches = difflib.get_close_matches(word, same_key or list(known), n=1, cutoff=0 if same_key else 0.5)
     return f"; did you mean {matches[0]}?" if matches else ""
 
@@ -258,8 +261,8 @@ def _read_toml(path: Path) -> Iterator[tuple[str, Any]]:
     try:
         document = tomllib.loads(decode_text(path.read_bytes(), path))
     except FileNotFoundError:
-        known = [str(other) for other in path.parent.glob("*.toml")]
-        raise FileNotFoundError(f"{path}: no such config{nearest(str(path), known)}") from None
+        known = [*map(str, path.parent.glob("*.toml")), *(shipped.stem for shipped in SHIPPED.glob("*.toml"))]
+        raise FileNotFoundError(f"{path}: no such config{nearest(str(path), known, is_key=False)}") from None
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise ValueError(f"{path} is not valid TOML: {error}") from None
     if document.pop("version", VERSION) not in range(1, VERSION + 1):
@@ -268,11 +271,8 @@ def _read_toml(path: Path) -> Iterator[tuple[str, Any]]:
         yield from ((f"{section}.{k}", v) for k, v in keys.items()) if isinstance(keys, dict) else [(section, keys)]
 
 
-def parse(arguments: list[str]) -> Config:
-    """The defaults, changed by the file after --config, changed by each --section.key VALUE."""
-    if not arguments or {"-h", "--help"} & set(arguments):
-        print(help_text())
-        sys.exit(0)
+def _split_flags(arguments: list[str]) -> dict[str, list[str]]:
+    """Each flag's name, and the values that follow it."""
     typed: dict[str, list[str]] = {}
     for argument in arguments:
         if flag := re.fullmatch(r"--([\w.-]+)(?:=(.*))?", argument, re.DOTALL):
@@ -282,13 +282,33 @@ def parse(arguments: list[str]) -> Config:
         else:
             raise ValueError(f"{argument}: expected --config FILE or --section.key VALUE")
     for name, values in typed.items():
-        if (not values and (name in KEYS or name == "config")) or (name == "config" and values[1:]):
-            raise ValueError(
-                f"--{name} needs one value" + " (true or false)" * (name in KEYS and "bool" in str(KEYS[name].type))
-            )
-    config, path = Config(), Path(typed.pop("config", [""])[0])
-    for name, value in _read_toml(path) if path.name else ():
+        if (name == "config" and len(values) != 1) or (name in KEYS and not values):
+            is_bool = name in KEYS and "bool" in str(KEYS[name].type)
+            raise ValueError(f"--{name} needs one value{' (true or false)' if is_bool else ''}")
+    return typed
+
+
+def _from_file(path: Path) -> Config:
+    if not path.is_file() and str(path) == path.name:
+        path = next((file for file in SHIPPED.glob("*.toml") if path.name in (file.name, file.stem)), path)
+    config = Config()
+    for name, value in _read_toml(path):
         _set(config, name, value, str(path), is_typed=False)
+    for sources in (config.data.train, config.data.val):  # a config may bring its data, in a file beside it
+        for i, source in enumerate(sources):
+            if not os.path.exists(source) and os.path.isfile(path.parent / source):
+                sources[i] = str(path.parent / source)
+    return config
+
+
+def parse(arguments: list[str]) -> Config:
+    """The defaults, changed by the file after --config, changed by each --section.key VALUE."""
+    if not arguments or {"-h", "--help"} & set(arguments):
+        print(help_text())
+        sys.exit(0)
+    typed = _split_flags(arguments)
+    path = Path(typed.pop("config", [""])[0])
+    config = _from_file(path) if path.name else Config()
     for name, values in typed.items():
         _set(config, name, values[0] if len(values) == 1 else values, "command line", is_typed=True)
     # Of two keys that stand for each other, one that is given a value on the command line replaces the one in the file.
@@ -296,8 +316,9 @@ def parse(arguments: list[str]) -> Config:
         if mine in typed and other not in typed and config.flat()[mine]:
             section, short = other.split(".")
             setattr(getattr(config, section), short, Config().flat()[other])
-    data_name = [re.sub(r"[^\w-]+", "", Path(source).name.split(".")[0]) for source in typed.get("data.train", [])[:1]]
-    config.train.out_dir = config.train.out_dir or f"runs/{'-'.join(filter(None, [path.stem or 'run', *data_name]))}"
+    names = [path.name.removesuffix(".toml") or "run"]
+    names += [re.sub(r"[^\w-]+", "", Path(source).name.split(".")[0]) for source in typed.get("data.train", [])[:1]]
+    config.train.out_dir = config.train.out_dir or f"runs/{'-'.join(filter(None, names))}"
     return config
 
 
@@ -325,23 +346,18 @@ def resolve(config: Config, ranks: int) -> None:
     if optim.name not in OPTIMIZERS and not re.fullmatch(r"(torch|bitsandbytes)\.optim\.[A-Z]\w*", optim.name):
         suggestion = nearest(optim.name, OPTIMIZERS)
         raise ValueError(f"optim.name is one of {KEYS['optim.name'].metadata['help']}, not {optim.name!r}{suggestion}")
+    unknown_targets = [name for name in lora.targets or () if name not in PROJECTIONS]
     for is_wrong, message in (
         (not data.train, "there is nothing to train on: set data.train to a file, a folder or a glob"),
         (train.steps and train.epochs, "set train.steps or train.epochs, not both"),
         (data.val and data.val_fraction, "set data.val or data.val_fraction, not both"),
         (quant.matmuls is not None and quant.mode == "none", "quant.matmuls has no effect without a quant.mode"),
         ({*(quant.matmuls or ())} - {*MATMULS}, f"quant.matmuls are among {', '.join(MATMULS)}"),
-        (
-            quant.mode == "bitnet" and "output" not in (MATMULS if quant.matmuls is None else quant.matmuls),
-            "a BitNet needs output in quant.matmuls",
-        ),
+        (quant.mode == "bitnet" and "output" not in quant.in_int8, "a BitNet needs output in quant.matmuls"),
         (bool(data.prompt_field) != bool(data.response_field), "set both data.prompt_field and data.response_field"),
         (data.raw and data.prompt_field, "data.raw reads no fields; remove data.prompt_field"),
         ((lora.rank or lora.init) and not config.model.init, "LoRA adapts a trained model; set model.init"),
-        (
-            unknown := {*(lora.targets or ())} - {*PROJECTIONS},
-            f"lora.targets are among {', '.join(PROJECTIONS)}, not {min(unknown, default='')}",
-        ),
+        (unknown_targets, f"lora.targets are among {', '.join(PROJECTIONS)}, not {', '.join(unknown_targets)}"),
         (not is_private and config.privacy != PrivacySettings(), "privacy is off until privacy.epsilon is set"),
         (len(optim.betas) != 2, "optim.betas must be two numbers"),
         (config.schedule.final_lr > optim.lr, "schedule.final_lr is above optim.lr; lower it"),
@@ -366,8 +382,8 @@ def features(config: Config, ranks: int) -> set[str]:
         "train.shard_size": train.shard_size > 1,
         "sophia": optim.name == "sophia",
         "bitnet": config.quant.mode == "bitnet",
-        "an int8 weight gradient": "weight_grad"
-        in (MODES.get(config.quant.mode, ()) if config.quant.matmuls is None else config.quant.matmuls),
+        "an int8 weight gradient": "weight_grad" in config.quant.in_int8 and not (config.lora.rank or config.lora.init),
+        "megabyte": config.model.arch == "megabyte" or (config.model.preset or "").startswith("megabyte"),
         "LoRA": config.lora.rank or config.lora.init,
         "privacy": config.privacy.is_on,
         "data.val_fraction": config.data.val_fraction,
@@ -384,6 +400,7 @@ REFUSED = [
      "the gradients are gone before their global norm is known. Set optim.clip = 0"),
     ("bitsandbytes", "sharding", "its optimizers cannot step FSDP's tensors. Use optim.name = adamw8bit"),
     ("LoRA", "bitnet", "a float adapter cannot be merged into ternary weights. Train all the weights"),
+    ("megabyte", "data.pack", "an example must start on the edge of a patch. Leave data.pack on auto"),
     ("privacy", "optim.in_backward", "an example's whole gradient must be known before it is clipped. Turn that off"),
     ("privacy", "sophia", "its Hessian pass reads the examples without noise. Choose another optimizer"),
     ("privacy", "an int8 weight gradient", "its scales are shared by examples. Set quant.matmuls to output input_grad"),
@@ -399,9 +416,8 @@ def model_config(config: Config, tokens: int, initial: ModelConfig | None) -> Mo
     changes = {k: v for k, v in asdict(config.model).items() if v is not None and k not in ("init", "preset", "arch")}
     shape = initial or PRESETS[config.model.preset or ""]
     if config.model.arch not in (None, shape.arch):
-        raise ValueError(
-            f"model.arch is {config.model.arch}, but {config.model.init or config.model.preset} is a {shape.arch}"
-        )
+        source = config.model.init or config.model.preset
+        raise ValueError(f"model.arch is {config.model.arch}, but {source} is a {shape.arch}")
     if foreign := [name for name in changes if name not in vars(shape) and changes[name] != getattr(shape, name, None)]:
         raise ValueError(f"model.{foreign[0]} does not apply to a {shape.arch}; remove it, or change model.arch")
     if initial:

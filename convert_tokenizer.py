@@ -26,6 +26,10 @@ CHAT_TEMPLATES = {
 }
 
 
+def as_json(document: dict[str, Any]) -> bytes:
+    return json.dumps(document, indent=2).encode()
+
+
 def _merges(vocab: dict[str, int], tokens: list[str]) -> list[list[str]]:
     """Both of our BPEs join any two pieces that make a token, so list every such pair, best token first."""
     splits = ([token[:i], token[i:]] for token in tokens for i in range(1, len(token)))
@@ -134,9 +138,5 @@ def tokenizer_files(tokenizer: Tokenizer) -> dict[str, bytes]:
         settings["chat_template"] = CHAT_TEMPLATES[tokenizer.chat_format or ""].replace("BOS", bos).replace("EOS", eos)
     generation = {"bos_token_id": tokenizer.start_id, "pad_token_id": tokenizer.eos_id}
     generation |= json.loads(files.get("generation_config.json", b"{}"))
-    return files | {
-        "tokenizer_config.json": json.dumps(settings, indent=2).encode(),
-        "generation_config.json": json.dumps(
-            generation | {"eos_token_id": sorted(tokenizer.stop_ids)}, indent=2
-        ).encode(),
-    }
+    generation["eos_token_id"] = sorted(tokenizer.stop_ids)
+    return files | {"tokenizer_config.json": as_json(settings), "generation_config.json": as_json(generation)}

@@ -27,8 +27,9 @@ from torch import Tensor, nn
 import checkpoint
 import lora
 import quant
-from convert_tokenizer import tokenizer_files
-from hardware import DTYPES, choose_device, clear_errors, compute_dtype
+from cli import clear_errors
+from convert_tokenizer import as_json, tokenizer_files
+from hardware import DTYPES, choose_device, compute_dtype
 from metrics import require
 from model import Model, ModelConfig, build
 from optim import local
@@ -56,9 +57,8 @@ def skeleton(config: ModelConfig, stored: torch.dtype, computed: torch.dtype, mo
     with torch.device("meta"):
         model = build(config, computed).to(stored)
     if mode != "none":
-        quant.convert(
-            model, mode, gather_dtype=computed if computed.itemsize == 2 else None, norm_eps=config.norm_eps, **options
-        )
+        gather_dtype = computed if computed.itemsize == 2 else None
+        quant.convert(model, mode, gather_dtype=gather_dtype, norm_eps=config.norm_eps, **options)
     return model
 
 
@@ -80,9 +80,7 @@ class Weights:
 
     def __post_init__(self) -> None:
         if self.config.n_layers > len(self.tensors):
-            raise ValueError(
-                f"{self.folder}: {len(self.tensors)} tensors are too few for {self.config.n_layers} layers"
-            )
+            raise ValueError(f"{self.folder}: its {len(self.tensors)} tensors are too few for its config's layers")
         model = skeleton(self.config, torch.float32, torch.float32, "bitnet" if self.is_bitnet else "none")
         wanted = {name: p.shape for name, p in model.named_parameters()}
         for name in wanted:
@@ -140,11 +138,9 @@ def _download(name: str, only_config: bool = False) -> Path:
         if only_config:
             return Path(download(allow_patterns=["config.json"]))
         folder = Path(download(allow_patterns=["*.json", "*.jinja", "tokenizer.model", "*model*.safetensors"]))
-        return (
-            folder
-            if any(folder.glob("*.safetensors"))
-            else Path(download(allow_patterns=["pytorch_model*.bin", "adapter_model.bin"]))
-        )
+        if not any(folder.glob("*.safetensors")):
+            download(allow_patterns=["pytorch_model*.bin", "adapter_model.bin"])
+        return folder
     except Exception as error:  # the hub's client has errors of many kinds
         reason = str(error).strip().partition("\n")[0]
         raise OSError(f"{name} is not a folder, and the Hugging Face hub did not serve it: {reason}") from None
@@ -178,9 +174,7 @@ def check_adapter(adapter: Adapter, base: Weights) -> list[str]:
     layers = list(dict.fromkeys(name.rpartition(".")[0] for name in adapter.tensors))
     for layer in layers:
         if f"{layer}.weight" not in base.tensors or not layer.endswith(("_proj", "lm_head")) or base.is_bitnet:
-            raise ValueError(
-                f"the adapter's {layer} cannot be merged into {base.folder}: it has no such float matrix of its own"
-            )
+            raise ValueError(f"the adapter's {layer} cannot be merged: {base.folder} has no such float matrix")
         rows, columns = base.tensors[f"{layer}.weight"].shape
         for name, shape in ((f"{layer}.lora_A", (adapter.rank, columns)), (f"{layer}.lora_B", (rows, adapter.rank))):
             if name not in adapter.tensors or adapter.tensors[name].shape != shape:
@@ -275,8 +269,7 @@ def model_files(
     settings["torch_dtype"] = str(dtype).removeprefix("torch.")
     if is_bitnet:  # under a type of its own, so that no tool takes it for a Llama
         settings |= {"model_type": f"flatllama_{config.arch}_bitnet", "architectures": []}
-    documents = {"config.json": settings, "generation_config.json": generation}
-    return files | {name: json.dumps(document, indent=2).encode() for name, document in documents.items()}
+    return files | {"config.json": as_json(settings), "generation_config.json": as_json(generation)}
 
 
 def _shards(tensors: Iterable[tuple[str, Tensor]], limit: int) -> Iterator[dict[str, Tensor]]:
@@ -297,13 +290,10 @@ def write_folder(
     folder = folder.resolve()
     if folder.exists() and (folder.is_file() or any(folder.iterdir())):
         is_model = (folder / "config.json").exists() and any(folder.glob("*.safetensors"))
-        if not overwrite or not is_model or any(path.is_dir() for path in folder.iterdir()):
-            way_out = (
-                "--overwrite replaces model folders only, with no subfolders"
-                if overwrite
-                else "choose another, or add --overwrite"
-            )
-            raise FileExistsError(f"{folder} exists; {way_out}")
+        if not overwrite:
+            raise FileExistsError(f"{folder} exists; choose another, or add --overwrite")
+        if not is_model or any(path.is_dir() for path in folder.iterdir()):
+            raise FileExistsError(f"{folder} exists; --overwrite replaces model folders only, with no subfolders")
     (partial := folder.with_name(f".{folder.name}.partial-{os.getpid()}")).mkdir(parents=True)
     try:
         for name, content in files.items():
@@ -321,7 +311,7 @@ def write_folder(
             weight_map |= dict.fromkeys(names, file)
         if contents[1:]:
             index = {"metadata": {"total_size": size}, "weight_map": weight_map}
-            (partial / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
+            (partial / "model.safetensors.index.json").write_bytes(as_json(index))
         old = folder.rename(folder.with_name(f"{folder.name}.replaced-{os.getpid()}")) if folder.exists() else None
         checkpoint.publish(partial, folder)
         if old:
@@ -355,13 +345,8 @@ def export(
 def adapter_files(base: str, weights: Weights, tokenizer: Tokenizer, *shape: Any) -> dict[str, bytes]:
     """Everything in an adapter's folder but its tensors. `shape` is the rank, alpha, dropout and targets."""
     base = str(Path(base).expanduser().resolve()) if Path(base).expanduser().exists() else base
-    documents = {
-        ADAPTER_CONFIG: adapter_to_json(base, *shape),
-        OUR_ADAPTER_FILE: {"version": VERSION, "base_fingerprint": weights.fingerprint()},
-    }
-    return tokenizer_files(tokenizer) | {
-        name: json.dumps(value, indent=2).encode() for name, value in documents.items()
-    }
+    theirs, ours = adapter_to_json(base, *shape), {"version": VERSION, "base_fingerprint": weights.fingerprint()}
+    return tokenizer_files(tokenizer) | {ADAPTER_CONFIG: as_json(theirs), OUR_ADAPTER_FILE: as_json(ours)}
 
 
 def export_adapter(adapter: Adapter, files: dict[str, bytes], folder: Path) -> None:
@@ -380,9 +365,7 @@ def main() -> None:
     args = parser.parse_args()
     with clear_errors():
         if (weights := open_weights(args.src)).is_bitnet and not args.packed:
-            raise ValueError(
-                f"{args.src} is a BitNet, which no plain Llama can express; --packed writes our own format"
-            )
+            raise ValueError(f"{args.src} is a BitNet, which no plain Llama can express; --packed writes our format")
         export(weights, args.dst, args.dtype, args.shard_mb * 2**20, args.overwrite)
         print(f"Wrote {args.dst}", file=sys.stderr)
 

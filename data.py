@@ -42,6 +42,7 @@ MAX_ROW_CHARS = 64 * 2**20
 MAX_NESTING = 100
 
 Content = str | bytes | np.ndarray
+Rows = Iterator[tuple[str, Any]]  # ("file:line", the row there)
 Progress = Callable[[int], object]  # is told how many bytes of a file have been read so far
 
 
@@ -69,9 +70,8 @@ def find_files(sources: Sequence[str]) -> list[Path]:
             continue
         names = []
         for match in [source] if os.path.exists(source) else glob.glob(source, recursive=True):
-            names += (
-                glob.glob(os.path.join(glob.escape(match), "**"), recursive=True) if os.path.isdir(match) else [match]
-            )
+            inside = os.path.join(glob.escape(match), "**")
+            names += glob.glob(inside, recursive=True) if os.path.isdir(match) else [match]
         names.sort(key=lambda name: re.sub(r"\d+", lambda digits: digits[0].zfill(20), name))
         if not (found := [Path(name) for name in names if os.path.isfile(name)]):
             raise FileNotFoundError(f"{source}: no files there; give a file, a folder with files in it, or a glob")
@@ -167,7 +167,7 @@ def _is_too_deep(row: Any) -> bool:
     return True
 
 
-def _json_rows(blocks: Iterator[str], path: Path) -> Iterator[tuple[str, Any]]:
+def _json_rows(blocks: Iterator[str], path: Path) -> Rows:
     """("file:line", object) for JSONL or for a JSON array, holding about one row in memory."""
     text, position, line = "", 0, 1
     decode, space = json.JSONDecoder().raw_decode, re.compile(r"[\s\ufeff]*")
@@ -221,7 +221,7 @@ def _json_rows(blocks: Iterator[str], path: Path) -> Iterator[tuple[str, Any]]:
         raise ValueError(f"{path}:{line}: there is more after the end of the JSON array")
 
 
-def _parquet_rows(path: Path, fields: list[str], progress: Progress) -> Iterator[tuple[str, Any]]:
+def _parquet_rows(path: Path, fields: list[str], progress: Progress) -> Rows:
     parquet, arrow, number = _require("pyarrow.parquet", path), _require("pyarrow", path), 0
     try:
         file = parquet.ParquetFile(path, buffer_size=BLOCK, pre_buffer=False)
@@ -234,7 +234,7 @@ def _parquet_rows(path: Path, fields: list[str], progress: Progress) -> Iterator
         raise ValueError(f"{path}: this Parquet file is damaged ({error})") from None
 
 
-def read_rows(path: Path, fields: list[str], progress: Progress = int) -> Iterator[tuple[str, Any]] | None:
+def read_rows(path: Path, fields: list[str], progress: Progress = int) -> Rows | None:
     """(where, row) for JSONL, JSON or Parquet that may hold some of `fields`, or None for any other file."""
     with path.open("rb") as file:
         if re.match(rb"PAR1[^ -~]", file.read(5)):
@@ -335,20 +335,18 @@ def _tokenize(files: list[Path], tokenizer: Tokenizer, text_field: str | None) -
     def work(job: list[tuple[str, Content, bool, bool]]) -> list[tuple[np.ndarray, bool]]:
         results = []
         for where, content, opens, closes in job:
-            if not isinstance(content, np.ndarray):
-                ids = (
-                    np.frombuffer(content, np.uint8)
-                    if isinstance(content, bytes)
-                    else tokenizer.encode_array(content, not opens)
-                )
-                results.append((np.concatenate([bos[:opens], ids, eos[:closes]]), False))
-            elif content.min() < 0 or content.max() >= tokenizer.vocab_size:
-                raise ValueError(
-                    f"{where}: token id {content.min() if content.min() < 0 else content.max()} is outside 0 to "
-                    f"{tokenizer.vocab_size - 1}; set data.tokenizer to the tokenizer that made these ids"
-                )
-            else:
+            if isinstance(content, np.ndarray):
+                if len(bad := content[(content < 0) | (content >= tokenizer.vocab_size)]):
+                    raise ValueError(
+                        f"{where}: token id {bad[0]} is outside 0 to {tokenizer.vocab_size - 1}; "
+                        "set data.tokenizer to the tokenizer that made these ids"
+                    )
                 results.append((content, True))
+            elif isinstance(content, bytes):
+                results.append((np.concatenate([np.frombuffer(content, np.uint8), eos[:closes]]), False))
+            else:
+                ids = tokenizer.encode_array(content, not opens)
+                results.append((np.concatenate([bos[:opens], ids, eos[:closes]]), False))
         return results
 
     threads = min(32, os.cpu_count() or 1)

@@ -14,10 +14,11 @@ from functools import partial
 import torch
 from tqdm import tqdm
 
+from cli import add_model_arguments, clear_errors
 from convert_weights import load_model
 from data import IGNORE, Corpus, load_corpus, micro_batches
 from examples import Examples, holds_examples, load_examples
-from hardware import DTYPES, World, clear_errors
+from hardware import World
 from loss import summed_cross_entropy
 from model import Model
 from tokenizer import Tokenizer
@@ -25,13 +26,9 @@ from tokenizer import Tokenizer
 
 @torch.no_grad()
 def evaluate(
-    model: Model,
-    tokenizer: Tokenizer,
-    data: Corpus | Examples,
-    batch_size: int = 1,
-    limit: int = 0,
+    model: Model, tokenizer: Tokenizer, data: Corpus | Examples, batch_size: int = 1, limit: int = 0,
     world: World | None = None,
-) -> dict[str, float]:
+) -> dict[str, float]:  # fmt: skip
     """Over all of `data`, or over `limit` evenly spaced rows of it. The ranks of `world` share the rows."""
     world, count = world or World(next(model.parameters()).device), min(limit or len(data), len(data))
     indices = [i * len(data) // count for i in range(count)]
@@ -40,8 +37,8 @@ def evaluate(
     for rows in tqdm(batches, desc="evaluating", leave=False, delay=2, disable=None):
         inputs, targets = data.batch(rows)
         byte_count += tokenizer.count_bytes(targets[targets != IGNORE], previous=inputs[targets != IGNORE])
-        loss = partial(summed_cross_entropy, targets=torch.from_numpy(targets).to(world.device))
-        losses.append(model(torch.from_numpy(inputs).to(world.device), head=loss))
+        loss = partial(summed_cross_entropy, targets=world.to_device(targets))
+        losses.append(model(world.to_device(inputs), head=loss))
     total = torch.stack(losses).sum()
     (nats, text_bytes), tokens = world.add_up(total, total.new_tensor(byte_count)), data.count(indices)[1]
     return {
@@ -54,8 +51,8 @@ def evaluate(
 
 def main() -> None:
     parser = argparse.ArgumentParser(description="Print a model's loss, perplexity and bits per byte as JSON.")
+    add_model_arguments(parser)
     add = parser.add_argument
-    add("model", help="a model's folder, a run's folder, a Meta folder or a hub name")
     add("--data", nargs="+", required=True, metavar="FILE", help="files, folders or globs")
     add("--seq_len", type=int, help="default: the model's context, up to 2048")
     add("--batch_size", type=int, help="default: about 4096 tokens' worth")
@@ -63,9 +60,6 @@ def main() -> None:
     add("--prompt_field", help="for examples, of which only the responses are scored")
     add("--response_field")
     add("--raw", action="store_true", help="score the files as bytes, unchanged")
-    add("--dtype", choices=["auto", *DTYPES], default="auto", help="default: as stored")
-    add("--quant", choices=["none", "int8"], default="none", help="quantize the weights on loading")
-    add("--device", choices=["auto", "cpu", "cuda", "mps"], default="auto")
     args = parser.parse_args()
     with clear_errors():
         model, tokenizer = load_model(args.model, args.dtype, args.device, args.quant)

@@ -5,24 +5,19 @@ import hashlib
 import io
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from data import IGNORE, MAX_ROW_CHARS, find_files, read_rows, text_blocks
+from data import IGNORE, MAX_ROW_CHARS, Rows, find_files, read_rows, text_blocks
 from tokenizer import Message, Tokenizer
 
 ROLES = {"system": "system", "user": "user", "human": "user", "assistant": "assistant", "gpt": "assistant"}
-LAYOUTS = [
-    ("input_ids", "labels"),
-    ("messages",),
-    ("conversations",),
-    ("instruction", "output"),
-    ("prompt", "completion"),
-]
+LAYOUTS = [("input_ids", "labels"), ("messages",), ("conversations",), ("instruction", "output"),
+           ("prompt", "completion")]  # fmt: skip
 HINT = "data.prompt_field and data.response_field name any two columns"
 KNOWN = "messages, conversations, instruction and output, prompt and completion, or input_ids and labels"
 
@@ -52,14 +47,12 @@ class Examples:
 
     def split(self, fraction: float) -> tuple["Examples", "Examples"]:
         cut = len(self) - math.ceil(len(self) * fraction)
-        return Examples(self.ids[:cut], self.labels[:cut], self.truncated, self.dropped), Examples(
-            self.ids[cut:], self.labels[cut:]
-        )
+        first = Examples(self.ids[:cut], self.labels[:cut], self.truncated, self.dropped)
+        return first, Examples(self.ids[cut:], self.labels[cut:])
 
     def count(self, indices: Sequence[int]) -> tuple[int, int]:
-        return sum(len(self.ids[i]) - 1 for i in indices), sum(
-            int((self.labels[i][1:] != IGNORE).sum()) for i in indices
-        )
+        tokens = sum(len(self.ids[i]) - 1 for i in indices)
+        return tokens, sum(int((self.labels[i][1:] != IGNORE).sum()) for i in indices)
 
     def batch(self, indices: Sequence[int | None]) -> tuple[np.ndarray, np.ndarray]:
         """Inputs and targets, padded on the right to the longest. None stands for a row without targets."""
@@ -150,7 +143,7 @@ def _csv_header(head: str, fields: tuple[str, ...]) -> tuple[int, str, list[str]
     return None
 
 
-def _csv_rows(path: Path, header_line: int, delimiter: str, names: list[str]) -> Iterator[tuple[str, dict[str, Any]]]:
+def _csv_rows(path: Path, header_line: int, delimiter: str, names: list[str]) -> Rows:
     csv.field_size_limit(MAX_ROW_CHARS)
     lines, line = list(io.StringIO("".join(text_blocks(path))))[header_line + 1 :], header_line + 2
     reader = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=True)
@@ -165,9 +158,7 @@ def _csv_rows(path: Path, header_line: int, delimiter: str, names: list[str]) ->
         raise ValueError(f"{path}:{line}: this row is not valid CSV: {error}") from None
 
 
-def _rows(
-    path: Path, fields: tuple[str, ...], other_field: str = "text"
-) -> Iterator[tuple[str, dict[str, Any]]] | None:
+def _rows(path: Path, fields: tuple[str, ...], other_field: str = "text") -> Rows | None:
     keys = [*(fields or (key for layout in LAYOUTS for key in layout)), "system", "input", "token_ids", other_field]
     if rows := read_rows(path, keys):
         return rows

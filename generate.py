@@ -21,10 +21,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from cli import add_model_arguments, clear_errors
 from convert_weights import load_model
 from data import read_documents
-from hardware import DTYPES, Compiler, clear_errors, find_compiler, tune_malloc
-from model import Block, KVCache, Model, linear
+from hardware import Compiler, find_compiler, tune_malloc
+from model import Block, KVCache, Model, blocks_of, linear
 from tokenizer import ByteTokenizer, Message, TextStream, Tokenizer, decode_text
 
 PREFILL_CHUNK = 512  # a long prompt goes in by parts, which bounds the attention mask
@@ -58,9 +59,9 @@ def _decode_step(model: Model, cache: Any, compiler: Compiler | None) -> Iterato
     if compiler is None:
         yield partial(model, cache=cache, head=_last_logits)
         return
-    forward, blocks = compiler(Block.forward, dynamic=True), [m for m in model.modules() if isinstance(m, Block)]
+    forward = compiler(Block.forward, dynamic=True)
     with ExitStack() as stack:
-        for block in blocks:
+        for block in blocks_of(model):
             stack.callback(setattr, block, "forward", block.forward)
             block.forward = partial(forward, block)  # type: ignore[method-assign]
         step = partial(model, cache=cache, head=compiler(_last_logits))
@@ -129,9 +130,8 @@ class Continuation:
 
     def __init__(self, tokenizer: Tokenizer, prompt: Prompt, stop: Sequence[str | int] | None) -> None:
         self.is_raw = isinstance(prompt, bytes)  # then the text is Latin-1, which has a character for each byte
-        self.stream = TextStream(
-            tokenizer, isinstance(prompt, str) and prompt != "", "latin-1" if self.is_raw else "utf-8"
-        )
+        continues = isinstance(prompt, str) and prompt != ""
+        self.stream = TextStream(tokenizer, continues, "latin-1" if self.is_raw else "utf-8")
         stops = [] if stop is None else [*tokenizer.stop_ids, *(tokenizer.special.get(str(s), s) for s in stop)]
         self.stop_ids, self.stop_texts = {*stops}, [text for text in stops if isinstance(text, str) and text]
         self.text, self.shown, self.done = "", 0, False
@@ -139,9 +139,10 @@ class Continuation:
     def add(self, token: int, is_last: bool) -> Any:
         """Take a token, and return the text that has become final."""
         self.done = is_last or token in self.stop_ids
-        self.text += ("" if token in self.stop_ids else self.stream.add(token)) + (
-            self.stream.finish() if self.done else ""
-        )
+        if token not in self.stop_ids:
+            self.text += self.stream.add(token)
+        if self.done:
+            self.text += self.stream.finish()
         if found := [at for text in self.stop_texts if (at := self.text.find(text, self.shown)) >= 0]:
             self.text, self.done = self.text[: min(found)], True
         starts = (n for text in self.stop_texts for n in range(len(text)) if self.text.endswith(text[:n]))
@@ -220,8 +221,8 @@ def _turns() -> Iterator[str]:
 
 def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description="Sample text from a model, or chat with it.")
+    add_model_arguments(parser)
     add = parser.add_argument
-    add("model", help="a model's folder, a run's folder, a Meta folder or a hub name")
     source = parser.add_mutually_exclusive_group()
     source.add_argument("--prompt", help="default: read from stdin")
     source.add_argument("--prompts", metavar="FILE", help='one a line, or JSONL with a "prompt" field; writes JSONL')
@@ -235,9 +236,6 @@ def _arguments() -> argparse.Namespace:
     add("--seed", type=int, help="default: a new one each time")
     add("--stop", action="append", default=[], help="a text or a control token's name to stop at; may be repeated")
     add("--batch_size", type=int, default=8, help="for --prompts; default: %(default)s")
-    add("--dtype", choices=["auto", *DTYPES], default="auto", help="default: as stored")
-    add("--quant", choices=["none", "int8"], default="none", help="quantize the weights on loading")
-    add("--device", choices=["auto", "cpu", "cuda", "mps"], default="auto")
     add("--compile", choices=["auto", "true", "false"], default="auto", help="default: on CUDA, and for long jobs")
     args = parser.parse_args()
     if (args.system is not None and not args.chat) or args.batch_size < 1:

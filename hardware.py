@@ -1,6 +1,7 @@
 """The machine and the processes on it: which device, which dtype, whether to compile, and how ranks agree."""
 
 import ctypes
+import gc
 import importlib.util
 import logging
 import mmap
@@ -10,7 +11,7 @@ import shutil
 import signal
 import sys
 import sysconfig
-import time
+import timeit
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
 from dataclasses import dataclass
@@ -50,11 +51,8 @@ def describe(device: torch.device) -> str:
 
 def has_fast_bf16(device: torch.device) -> bool:
     """Without instructions for it, a bf16 matmul is several times slower than an fp32 one."""
-    if device.type == "cuda":
-        return not torch.cuda.is_available() or torch.cuda.get_device_capability(device) >= (
-            8,
-            0,
-        )  # absent in a dry run
+    if device.type == "cuda":  # which a dry run may plan for, and not have
+        return not torch.cuda.is_available() or torch.cuda.get_device_capability(device)[0] >= 8
     return device.type == "cpu" and any(map(torch.cpu.get_capabilities().get, ("amx_bf16", "avx512_bf16")))
 
 
@@ -68,9 +66,8 @@ def training_dtypes(name: str, device: torch.device) -> tuple[torch.dtype, torch
     """The dtypes for storing weights and for computing, given train.dtype."""
     if name == "bf16":
         return torch.bfloat16, compute_dtype(torch.bfloat16, device)
-    return torch.float32, torch.bfloat16 if name == "mixed" or (
-        name == "auto" and has_fast_bf16(device)
-    ) else torch.float32
+    is_mixed = name == "mixed" or (name == "auto" and has_fast_bf16(device))
+    return torch.float32, torch.bfloat16 if is_mixed else torch.float32
 
 
 def find_compiler(device: torch.device) -> Compiler | None:
@@ -92,18 +89,24 @@ def find_compiler(device: torch.device) -> Compiler | None:
     return partial(torch.compile, backend=backend, options={"size_asserts": False} if backend == "inductor" else None)
 
 
+@cache
 def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
     """What MFU is a share of: the data sheet's figure for a known GPU, or else the best of a few matmuls."""
     for name, tflops in PEAK_TFLOPS.items():
         if dtype == torch.bfloat16 and name in describe(device):
             return tflops * 1e12
-    size, best = 1024 if device.type == "cpu" else 4096, float("inf")
-    x, out = torch.ones(2, size, size, dtype=dtype, device=device)
-    for _ in range(6):
-        started = time.perf_counter()
-        torch.mm(x, x, out=out)[0, 0].item()
-        best = min(best, time.perf_counter() - started)
-    return 2 * size**3 / best
+    best = 0.0
+    for size in (256, 512, 1024, 2048, 4096):
+        x, out = torch.ones(2, size, size, dtype=dtype, device=device)
+        seconds = min(timeit.repeat(partial(_multiply, x, out), number=1, repeat=4))
+        best = max(best, 2 * size**3 / seconds)
+        if seconds > 0.005:  # long enough to be near the peak, and the next size would hold up the start
+            break
+    return best
+
+
+def _multiply(x: torch.Tensor, out: torch.Tensor) -> None:
+    torch.mm(x, x, out=out)[0, 0].item()
 
 
 def peak_memory_mb(device: torch.device) -> float:
@@ -156,6 +159,7 @@ class World:
 
     def tune(self, is_lean: bool) -> None:
         """The process-wide settings that a training run wants."""
+        gc.freeze()  # the collector need not walk what the imports made, now or at exit
         logging.getLogger("torch._higher_order_ops.wrap").setLevel(logging.ERROR)  # advice meant for a model's author
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
@@ -164,12 +168,9 @@ class World:
             tune_malloc(is_lean)
 
     def to_device(self, array: Any) -> torch.Tensor:
-        tensor = torch.as_tensor(array)  # from pinned memory, the host does not wait for the copy
-        return (
-            tensor.pin_memory().to(self.device, non_blocking=True)
-            if self.device.type == "cuda"
-            else tensor.to(self.device)
-        )
+        if self.device.type == "cuda":  # from pinned memory, the host does not wait for the copy
+            return torch.as_tensor(array).pin_memory().to(self.device, non_blocking=True)
+        return torch.as_tensor(array, device=self.device)
 
     def add_up(self, *values: torch.Tensor) -> list[float]:
         """Sum scalars over the ranks and bring them to the host. News of a signal rides along."""
@@ -202,22 +203,3 @@ class World:
             yield
             if is_ours:  # not after an error, when it could wait for ever for the other ranks
                 dist.destroy_process_group()
-
-
-@contextmanager
-def clear_errors() -> Iterator[None]:
-    """For a command's `main`: a user's mistake ends with one message and exit status 2, and not with a traceback."""
-    for stream in (sys.stdout, sys.stderr):
-        if hasattr(stream, "reconfigure"):
-            stream.reconfigure(encoding="utf-8", errors="replace")  # whatever the locale
-    try:
-        yield
-    except KeyboardInterrupt:
-        sys.exit(130)
-    except BrokenPipeError:  # the reader, such as `head`, has had enough
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    except (ValueError, OSError, FloatingPointError, MemoryError) as error:
-        if int(os.environ.get("RANK", 0)):
-            time.sleep(10)  # if the first rank has met the same error, it speaks, and torchrun ends this process
-        print(f"error: {error}", file=sys.stderr)
-        sys.exit(2)

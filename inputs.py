@@ -46,10 +46,8 @@ def open_inputs(config: Config) -> Inputs:
         raise ValueError("data.tokenizer is not the one that model.init was trained with; set it to auto")
     tokenizer = tokenizer or (initial.tokenizer if initial else load_tokenizer("bytes"))
     shape = model_config(config, tokenizer.vocab_size, initial.config if initial else None)
-    if (
-        settings.sample_tokens
-        and len(tokenizer.encode(settings.sample_prompt)) + (tokenizer.bos_id is not None) > shape.max_seq_len
-    ):
+    prompt_length = len(tokenizer.encode(settings.sample_prompt)) + (tokenizer.bos_id is not None)
+    if settings.sample_tokens and prompt_length > shape.max_seq_len:
         raise ValueError(f"train.sample_prompt is longer than the model's context of {shape.max_seq_len} tokens")
     train, val = load_data(config, tokenizer, shape)
     steps = settings.steps or math.ceil((settings.epochs or 1) * len(train) / settings.batch_size)
@@ -66,9 +64,7 @@ def settle_noise(config: Config, rate: float, steps: int) -> None:
     p = config.privacy
     p.noise_multiplier = p.noise_multiplier or noise_for(p.epsilon or 0, p.delta, rate, steps)
     if p.epsilon and (spent := epsilon_for(p.noise_multiplier, p.delta, rate, steps)) > p.epsilon:
-        raise ValueError(
-            f"{steps} steps would spend epsilon {spent:.3f}, over privacy.epsilon; train for fewer, or add noise"
-        )
+        raise ValueError(f"{steps} steps would spend {spent:.3f}, over privacy.epsilon; train for fewer, or add noise")
 
 
 def settle_adapter(config: Config) -> Adapter | None:
@@ -100,9 +96,7 @@ def load_data(config: Config, tokenizer: Tokenizer, shape: ModelConfig) -> tuple
     fields = (d.prompt_field, d.response_field) if d.prompt_field else ()
     is_examples = not d.raw and holds_examples(d.train, fields, d.text_field)
     if config.privacy.is_on and not is_examples:
-        raise ValueError(
-            "privacy protects examples, and windows of running text are not examples; give prompts and responses"
-        )
+        raise ValueError("privacy protects examples, and windows of text are not examples; give prompts and responses")
     if config.privacy.is_on and {*map(Path.resolve, find_files(d.train))} & {*map(Path.resolve, find_files(d.val))}:
         raise ValueError("data.val is part of data.train, and validation loss has no noise; give public examples")
     if d.pack and not (is_examples and shape.arch == "llama"):

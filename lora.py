@@ -19,8 +19,10 @@ from torch import Tensor, nn
 
 def _add_adapter(layer: Any, inputs: tuple[Tensor], output: Tensor) -> Tensor:
     x = F.dropout(inputs[0], layer.lora_dropout, layer.training)
-    # A and B may have a leading batch dimension: that is how privacy.py gets a gradient for each example.
-    return output + (x @ layer.lora_A.to(x.dtype).mT * layer.lora_scale) @ layer.lora_B.to(x.dtype).mT
+    a, b = layer.lora_A.to(x.dtype), layer.lora_B.to(x.dtype)
+    if a.ndim == 3:  # privacy.py gives each example a view of its own, and so a gradient of its own
+        x = x.reshape(len(a), -1, x.shape[-1])
+    return output + ((x @ a.mT * layer.lora_scale) @ b.mT).view_as(output)
 
 
 def initial_a(shape: torch.Size, generator: torch.Generator | None = None) -> Tensor:

@@ -49,9 +49,8 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
         for start in range(0, len(hidden), rows):
             chunk = slice(start, start + rows)
             logits = hidden[chunk] @ weight.T  # (rows, vocab)
-            share, gradient = kernel(
-                logits, targets[chunk] if draws is None else _sample(logits, targets[chunk], draws[chunk])
-            )
+            labels = targets[chunk] if draws is None else _sample(logits, targets[chunk], draws[chunk])
+            share, gradient = kernel(logits, labels)
             loss += share
             if ctx.hidden_grad is not None:
                 ctx.hidden_grad[chunk] = gradient @ weight

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from config import Config
 from loss import LOGITS_PER_CHUNK
-from model import Block, Model
+from model import Model, blocks_of
 from optim import create_state, local, parameter_groups
 
 MB = 2**20
@@ -29,11 +29,8 @@ def _state_bytes(group: dict[str, Any], make_optimizer: MakeOptimizer) -> float:
     for shape in {p.shape for p in group["params"]}:
         probe = nn.Parameter(torch.zeros(min(shape[0], 64), *shape[1:]))
         create_state(optimizer := make_optimizer([group | {"params": [probe]}]))
-        size = sum(
-            t.nbytes
-            for t in optimizer.state[probe].values()
-            if torch.is_tensor(t) and t.numel() > 1 and t.shape != (256,)
-        )
+        tensors = [t for t in optimizer.state[probe].values() if torch.is_tensor(t)]
+        size = sum(t.nbytes for t in tensors if t.numel() > 1 and t.shape != (256,))  # not counters, or code tables
         total += size / probe.numel() * sum(p.numel() for p in group["params"] if p.shape == shape)
     return total
 
@@ -46,7 +43,7 @@ def estimate(
     shards, groups = config.shard_count(ranks), parameter_groups(model, config.optim.weight_decay)
     share = math.ceil(settings.batch_size / ranks)
     rows = min(settings.micro_batch_size or share, share)
-    blocks = [module for module in model.modules() if isinstance(module, Block)]
+    blocks = blocks_of(model)
     largest_block = max(sum(p.numel() for p in block.parameters()) for block in blocks)
     outside_blocks = sum(p.numel() for name, p in model.named_parameters() if "layers." not in name)
     head = model.head_weight
@@ -55,9 +52,8 @@ def estimate(
     tokens = {block: count * rows * width for block, count in model.block_tokens(config.data.seq_len).items()}
     kept = {block: tokens[block] * block.kept_per_token(settings.compile is not False) for block in blocks}
     inputs = sum(tokens[block] * block.self_attn.q_proj.in_features for block in blocks)
-    activations = (inputs + max(kept.values()) if settings.activation_checkpointing else sum(kept.values())) + max(
-        kept.values()
-    )
+    one_block = max(kept.values())  # backward needs as much again, for the block that it is in
+    activations = one_block + (inputs + one_block if settings.activation_checkpointing else sum(kept.values()))
 
     # The loss holds a chunk of logits, the head in the compute dtype, and the head's gradient in fp32.
     logits = min(rows * config.data.seq_len * len(head), LOGITS_PER_CHUNK.get(device.type, 2**26))
@@ -81,11 +77,9 @@ def estimate(
         "runtime": RUNTIME_MB.get(device.type, 480) * MB,
     }
     # Gradients grow as activations are freed, unless earlier micro-batches have left theirs.
-    passing = (
-        gradients + activations + loss
-        if rows < share
-        else max(activations + loss, gradients + max(kept.values()) + loss / 2)
-    )
+    passing = max(activations + loss, gradients + one_block + loss / 2)
+    if rows < share:
+        passing = gradients + activations + loss
     fixed = parts["weights"] + state * (not is_paged) + parts["gathered weights"] + parts["runtime"]
     return parts | {"peak": fixed + passing}
 
@@ -107,20 +101,17 @@ def advice_when_out(config: Config, ranks: int = 1) -> Iterator[None]:
             raise
         train, optim = config.train, config.optim
         rows = train.batch_size if optim.in_backward else train.micro_batch_size or math.ceil(train.batch_size / ranks)
+        may_step_in_backward = not config.privacy.is_on and not train.micro_batch_size
         remedies = {
             f"--train.{'batch' if optim.in_backward else 'micro_batch'}_size {rows // 2}": rows > 1,
             "--train.activation_checkpointing true": not train.activation_checkpointing,
             "--optim.name adamw8bit": "8bit" not in optim.name and "paged" not in optim.name,
             "--quant.mode int8_weights": config.lora.rank and config.quant.mode == "none",
             "--train.dtype bf16": train.dtype != "bf16",
-            "--optim.in_backward true --optim.clip 0": not (
-                optim.in_backward or config.privacy.is_on or train.micro_batch_size
-            ),
+            "--optim.in_backward true --optim.clip 0": may_step_in_backward and not optim.in_backward,
             f"--data.seq_len {config.data.seq_len // 2}": config.data.seq_len > 1,
             "more GPUs, with torchrun --nproc_per_node": True,
         }
         advice = "".join(f"\n  {remedy}" for remedy, helps in remedies.items() if helps)
-        first_line = str(error).partition("\n")[0][:200]
-        raise MemoryError(
-            f"out of memory: {first_line}\n--train.dry_run true shows where it goes. These help:{advice}"
-        ) from None
+        cause = "out of memory: " + str(error).partition("\n")[0][:200]
+        raise MemoryError(f"{cause}\n--train.dry_run true shows where it goes. These help:{advice}") from None

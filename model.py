@@ -243,9 +243,8 @@ class Attention(nn.Module):
             keys, values = cache
             keys[:, :, places.slots], values[:, :, places.slots] = k, v
             k, v = keys, values
-        if (
-            cache is not None and time == 1
-        ):  # the heads that share a KV head pose as a short sequence, so that the cache is read once
+        if cache is not None and time == 1:
+            # The heads that share a KV head pose as a short sequence, so that the cache is read once.
             y = F.scaled_dot_product_attention(q.reshape(batch, k.shape[1], -1, self.head_dim), k, v, places.mask)
         else:
             y = F.scaled_dot_product_attention(q, k, v, places.mask, is_causal=places.mask is None, enable_gqa=True)
@@ -391,10 +390,8 @@ class Megabyte(nn.Module):
 
     def local_inputs(self, tokens: Tensor, slices: Tensor) -> Tensor:
         """(batch, patches, patch_size, local_dim). Shifted by one in each patch: the byte before, or else the pad."""
-        size, (batch, length) = self.config.patch_size, tokens.shape
-        before = self.local_embed(F.pad(tokens, (1, size - 1 - length % size))).view(
-            batch, -1, size, self.config.local_dim
-        )
+        size, length = self.config.patch_size, tokens.shape[1]
+        before = self.local_embed(F.pad(tokens, (1, size - 1 - length % size))).unflatten(1, (-1, size))
         before = torch.where(torch.arange(size, device=tokens.device)[:, None] == 0, self.local_pad, before)
         return before.to(self.compute_dtype) + slices.view(before.shape)
 
@@ -434,23 +431,18 @@ class Megabyte(nn.Module):
         """`padding` must be whole patches."""
         size, empty = self.config.patch_size, padding.new_zeros(len(padding), 0)
         global_cache = KVCache(self.global_model.config, padding // size, capacity // size + 1, self.compute_dtype)
-        return PatchCache(
-            global_cache, KVCache(self.local_model.config, padding * 0, size, self.compute_dtype), empty, empty
-        )
+        local_cache = KVCache(self.local_model.config, padding * 0, size, self.compute_dtype)
+        return PatchCache(global_cache, local_cache, empty, empty)
 
     def block_tokens(self, seq_len: int) -> dict[Any, int]:
-        patches = seq_len // self.config.patch_size + 1
-        return dict.fromkeys(self.global_model.layers, patches) | dict.fromkeys(
-            self.local_model.layers, patches * self.config.patch_size
-        )
+        size, patches = self.config.patch_size, seq_len // self.config.patch_size + 1
+        return dict.fromkeys(self.global_model.layers, patches) | dict.fromkeys(self.local_model.layers, patches * size)
 
     def flops_per_token(self, seq_len: int) -> float:
         size, patches = self.config.patch_size, seq_len // self.config.patch_size + 1
         per_byte = self.local_model.block_flops(size) + 6 * self.slice_proj.weight.numel()
-        return (
-            patches * (self.global_model.block_flops(patches) + size * per_byte) / seq_len
-            + 6 * self.head_weight.numel()
-        )
+        per_patch = self.global_model.block_flops(patches) + size * per_byte
+        return patches * per_patch / seq_len + 6 * self.head_weight.numel()
 
 
 Model = Llama | Megabyte
@@ -460,15 +452,19 @@ def build(config: ModelConfig, compute_dtype: torch.dtype = torch.float32) -> Mo
     return Llama(config, compute_dtype) if isinstance(config, LlamaConfig) else Megabyte(config, compute_dtype)
 
 
-def initial_weight(model: Model, name: str, seed: int, device: torch.device) -> Tensor:
+def blocks_of(model: nn.Module) -> list[Block]:
+    return [module for module in model.modules() if isinstance(module, Block)]
+
+
+def initial_weight(model: Model, name: str, seed: int, device: torch.device, output_init: float = 0.1) -> Tensor:
     """The whole of one fresh parameter. It depends on the name and the seed alone, not on how the model is sharded."""
     shape = model.get_parameter(name).shape
     if name.endswith("norm.weight"):
         return torch.ones(shape, device=device)
     std = math.sqrt(2 / (5 * shape[-1]))
-    if name.endswith(("o_proj.weight", "down_proj.weight")):  # these all add up in the residual stream
+    if name.endswith(("o_proj.weight", "down_proj.weight")):  # with these small, each block starts near the identity
         stack: Any = model.get_submodule(name.partition("layers.")[0].rstrip("."))
-        std = math.sqrt(2 / (5 * shape[0]) / (2 * stack.config.n_layers))
+        std = output_init * math.sqrt(2 / (5 * shape[0]) / (2 * stack.config.n_layers))
     elif name == "position_embed.weight":
         std = 0
     generator = torch.Generator(device).manual_seed(zlib.crc32(f"{seed} {name}".encode()))

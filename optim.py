@@ -25,6 +25,7 @@ from torch.optim import Optimizer
 Group = dict[str, Any]
 State = dict[str, Any]
 Params = Iterable[Tensor] | Iterable[Group]
+ALIASES = {"bnb_adamw8bit": "bitsandbytes.optim.AdamW8bit", "bnb_paged_adamw": "bitsandbytes.optim.PagedAdamW"}
 CHUNK = {"cpu": 2**18}  # weights updated at a time: on a CPU, few enough for the temporaries to stay in cache
 
 
@@ -50,10 +51,9 @@ def parameter_groups(model: nn.Module, weight_decay: float) -> list[Group]:
     """The trainable parameters by their "kind": hidden, embedding, head or vector. Vectors do not decay."""
     embeddings = [module.weight for module in model.modules() if isinstance(module, nn.Embedding)]
     linears = [module.weight for module in model.modules() if isinstance(module, nn.Linear)]
-    heads: list[Any] = [
-        weight for weight in linears[-1:] if weight.shape in (embedding.shape for embedding in embeddings)
-    ]
-    heads = [model.head_weight] if hasattr(model, "head_weight") else heads  # if the model says which
+    heads: list[Any] = [weight for weight in linears[-1:] if weight.shape in (e.shape for e in embeddings)]
+    if hasattr(model, "head_weight"):  # if the model says which it is, there is no need to guess
+        heads = [model.head_weight]
     kinds = dict.fromkeys(heads, "head") | dict.fromkeys(embeddings, "embedding")
     groups: dict[str, list[Tensor]] = {}
     for p in model.parameters():
@@ -127,10 +127,12 @@ class _RowWise(Optimizer):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = torch.enable_grad()(closure)() if closure else None
         for group in self.param_groups:
-            for p in group["params"]:
-                if p.grad is not None:
-                    self.update(p, p.grad, self.state[p], group)
+            self.update_all([p for p in group["params"] if p.grad is not None], group)
         return loss
+
+    def update_all(self, params: list[Any], group: Group) -> None:
+        for p in params:
+            self.update(p, p.grad, self.state[p], group)
 
     def apply(
         self, rule: Callable[..., Tensor], p: Tensor, group: Group, tensors: list[Tensor], numbers: list[float]
@@ -139,11 +141,8 @@ class _RowWise(Optimizer):
         step = self.state[p]["steps"] = self.state[p].get("steps", 0) + 1
         weight, *tensors = (local(t).detach() if t.ndim else t.detach()[None] for t in (p, *tensors))
         weight = getattr(weight, "latent", weight)  # the floats inside a subclass, as in quant.py
-        noise = (
-            _noise(weight, f"{group['seed']} {step}")
-            if weight.dtype == torch.bfloat16 or hasattr(weight, "store")
-            else []
-        )
+        is_rounded = weight.dtype == torch.bfloat16 or hasattr(weight, "store")
+        noise = _noise(weight, f"{group['seed']} {step}") if is_rounded else []
         update_rows, chunk = _update_rows, CHUNK.get(p.device.type, 2**26)
         scalars: Any = numbers
         if self.compiled_update and not hasattr(weight, "store"):
@@ -152,15 +151,12 @@ class _RowWise(Optimizer):
             scalars = torch.tensor(numbers).to(p.device, non_blocking=True)
             if weight.is_contiguous():  # in the rule's own shape, or the kernel would divide to find each index
                 weight = weight.view(tensors[0].shape)
+        noise = noise and [noise[0], noise[1].view(weight.shape[1:])]
+        if 0 < weight.numel() <= chunk:  # cutting a small tensor would cost as much as updating it
+            return update_rows(rule, weight, noise, *tensors, scalars)
         count = max(1, chunk // max(1, math.prod(weight.shape[1:])))
         for rows in (slice(start, start + count) for start in range(0, len(weight), count)):
-            update_rows(
-                rule,
-                weight[rows],
-                noise and [noise[0][rows], noise[1].view(weight.shape[1:])],
-                *(t[rows] for t in tensors),
-                scalars,
-            )
+            update_rows(rule, weight[rows], noise and [noise[0][rows], noise[1]], *(t[rows] for t in tensors), scalars)
 
     def load_state_dict(self, state_dict: State) -> None:
         """As torch's, but state keeps its dtype: torch would cast it to that of the parameter."""
@@ -342,21 +338,34 @@ class Muon(_RowWise):
         super().__init__(params, defaults, seed, compiler)
         self.dtype = dtype
 
-    def update(self, p: Any, grad: Tensor, state: State, group: Group) -> None:
-        if p.ndim < 2 or group.get("kind", "hidden") != "hidden":
-            return _step_adamw(self, p, grad, state, group)
-        if not state:
+    def update_all(self, params: list[Any], group: Group) -> None:
+        by_shape: dict[torch.Size, list[Tensor]] = {}
+        for p in params:
+            if p.ndim < 2 or group.get("kind", "hidden") != "hidden":
+                _step_adamw(self, p, p.grad, self.state[p], group)
+            else:
+                by_shape.setdefault(p.shape, []).append(p)
+        for shape, alike in by_shape.items():
+            count = max(1, 2**22 // shape.numel())  # small matrices go together: their cost is in the calls
+            for start in range(0, len(alike), count):
+                self._update_alike(alike[start : start + count], group)
+
+    def _nesterov(self, p: Any, momentum: float) -> Tensor:
+        """All of its rows, because orthogonalizing mixes them."""
+        if not (state := self.state[p]):
             state["m"] = zeros_like(p)
-        rows, dtype = local(grad).float(), self.dtype or (torch.bfloat16 if p.is_cuda else torch.float32)
-        m = local(state["m"]).lerp_(rows, 1 - group["momentum"])
-        direction: Any = sharded_like(p, rows.lerp(m, group["momentum"]).to(dtype))
-        is_sharded = hasattr(p, "to_local")  # orthogonalizing mixes all the rows, so every rank needs them all
-        whole = (direction.full_tensor() if is_sharded else direction).flatten(1)
-        parts = whole.split(group.get("splits") or len(whole))
-        direction = torch.cat([orthogonalize(x).float() * (0.2 * math.sqrt(max(x.shape))) for x in parts]).view(p.shape)
-        if is_sharded:
-            direction = type(p).from_local(direction, p.device_mesh).redistribute(placements=p.placements)
-        self.apply(_descend, p, group, [direction], [1 - group["lr"] * group["weight_decay"], group["lr"]])
+        grad, dtype = local(p.grad).float(), self.dtype or (torch.bfloat16 if p.is_cuda else torch.float32)
+        rows: Any = sharded_like(p, grad.lerp(local(state["m"]).lerp_(grad, 1 - momentum), momentum).to(dtype))
+        return rows.full_tensor() if hasattr(p, "to_local") else rows
+
+    def _update_alike(self, params: list[Any], group: Group) -> None:
+        stack = torch.stack([self._nesterov(p, group["momentum"]) for p in params]).flatten(2)
+        parts = stack.split(group.get("splits") or stack.shape[1], dim=1)
+        stack = torch.cat([orthogonalize(x).float() * (0.2 * math.sqrt(max(x.shape[1:]))) for x in parts], dim=1)
+        for p, direction in zip(params, stack.view(-1, *params[0].shape), strict=True):
+            if hasattr(p, "to_local"):
+                direction = type(p).from_local(direction, p.device_mesh).redistribute(placements=p.placements)
+            self.apply(_descend, p, group, [direction], [1 - group["lr"] * group["weight_decay"], group["lr"]])
 
 
 # One parameter at a time.
@@ -395,20 +404,16 @@ def build_optimizer(
     """
     parameters = [p for group in groups for p in group["params"]]
     needs_rounding = any(p.dtype == torch.bfloat16 or hasattr(local(p), "store") for p in parameters)
-    name = {"bnb_adamw8bit": "bitsandbytes.optim.AdamW8bit", "bnb_paged_adamw": "bitsandbytes.optim.PagedAdamW"}.get(
-        name, name
-    )
+    name = ALIASES.get(name, name)
     if name == "adamw" and not needs_rounding:
         name, options["fused"] = "torch.optim.AdamW", True
     kind: Any = {"adamw": AdamW, "adamw8bit": AdamW8bit, "sophia": Sophia, "muon": Muon}.get(name) or _look_up(name)
-    # Two of torch's classes use one of these names for something else.
-    taken = inspect.signature(kind).parameters.keys() - {"Adadelta": {"rho"}, "Adafactor": {"eps"}}.get(
-        kind.__name__, set()
-    )
-    options = {key: value for key, value in options.items() if key in taken}
+    accepted = inspect.signature(kind).parameters
+    false_friend = {"Adadelta": "rho", "Adafactor": "eps"}.get(kind.__name__)  # the same name, for something else
+    options = {key: value for key, value in options.items() if key in accepted and key != false_friend}
     if issubclass(kind, _RowWise):
         return kind(groups, seed=seed, compiler=compiler, **options)
-    if "weight_decay" not in inspect.signature(kind).parameters and any(g["weight_decay"] for g in groups):
+    if "weight_decay" not in accepted and any(g["weight_decay"] for g in groups):
         raise ValueError(f"{name} has no weight decay; set it to 0")
     return Rounded(kind(groups, **options), seed) if needs_rounding else kind(groups, **options)
 
@@ -427,9 +432,8 @@ def _look_up(name: str) -> type[Optimizer]:
     if short in unusable:
         raise ValueError(f"{name} {unusable[short]}")
     if short not in classes:
-        raise ValueError(
-            f"there is no {name}; did you mean {package}.{difflib.get_close_matches(short, classes, 1, 0)[0]}?"
-        )
+        (nearest,) = difflib.get_close_matches(short, classes, n=1, cutoff=0)
+        raise ValueError(f"there is no {name}; did you mean {package}.{nearest}?")
     return classes[short]
 
 

@@ -97,10 +97,8 @@ class PrivateGradient:
         Each example gets its own view of each trained parameter, and so its own gradient. That needs layers that
         broadcast over a leading batch dimension of their parameters, as the adapters of lora.py do.
         """
-        owners = [
-            (vars(self.model.get_submodule(name.rpartition(".")[0])), name.rpartition(".")[2])
-            for name in self.parameters
-        ]
+        paths = (name.rpartition(".") for name in self.parameters)
+        owners = [(vars(self.model.get_submodule(module)), name) for module, _, name in paths]
         views = [p.detach().expand(len(weights), *p.shape).requires_grad_() for p in self.parameters.values()]
         for (attributes, name), view in zip(owners, views, strict=True):
             attributes[name] = view  # hides the parameter for now

@@ -250,13 +250,7 @@ class _Weight(Tensor):
 
     def _change_of_parts(self, func: Any, args: Any, kwargs: Any) -> Callable[[Tensor], Tensor] | None:
         options = {key: value for key, value in kwargs.items() if key != "dtype"}
-        if func in (
-            aten.detach.default,
-            aten.alias.default,
-            aten.clone.default,
-            aten._to_copy.default,
-            aten.empty_like.default,
-        ):
+        if func.overloadpacket in (aten.detach, aten.alias, aten.clone, aten._to_copy, aten.empty_like):
             return lambda part: func(part, **options)
         if func is aten.slice.Tensor and args[:1] in ((), (0,)):
             return lambda part: func(part, *args)

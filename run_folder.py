@@ -14,24 +14,15 @@ from torch import nn
 from torch.optim import Optimizer
 
 import checkpoint
+from cli import command
 from config import HEADER, Config, show
 from convert_weights import adapter_files, export, export_adapter, model_files, open_adapter, open_weights
 from examples import Examples
 from inputs import Inputs
 
 # With another value for one of these, the saved step or the saved state would mean something else.
-FIXED_KEYS = (
-    "data.seq_len",
-    "data.shuffle",
-    "train.batch_size",
-    "train.seed",
-    "optim.name",
-    "quant.mode",
-    "lora.rank",
-    "lora.alpha",
-    "lora.targets",
-    "privacy.noise_multiplier",
-)
+FIXED_KEYS = ("data.seq_len", "data.shuffle", "train.batch_size", "train.seed", "optim.name", "quant.mode",
+              "lora.rank", "lora.alpha", "lora.targets", "privacy.noise_multiplier")  # fmt: skip
 
 
 @contextmanager
@@ -79,8 +70,11 @@ class RunFolder:
             raise FileExistsError(f"{self.path} holds a finished run; choose another train.out_dir")
         for key, value in self.identity.items():
             if (before := self.info.get("identity", {}).get(key, value)) != value:
-                change = f"{key} has changed" + (f" from {show(before)} to {show(value)}") * ("." in key)
-                change += ", and this run's privacy budget is spent on its first plan" * key.startswith("privacy")
+                change = f"{key} has changed"
+                if "." in key:  # a setting, and not a hash
+                    change += f" from {show(before)} to {show(value)}"
+                if key.startswith("privacy"):
+                    change += ", and this run's privacy budget is spent on its first plan"
                 raise ValueError(f"cannot resume {self.path}: {change}. Undo that, or choose another train.out_dir")
 
     def begin(self) -> None:
@@ -110,5 +104,5 @@ class RunFolder:
                 export_adapter(open_adapter(self.path), self.files, self.result)
             else:
                 export(open_weights(self.path), self.result)
-        command = f"python generate.py {shlex.quote(str(self.path))} {'--chat' if self.is_chat else '--prompt The'}"
-        print(f"The model is in {self.result}. Try it:\n  {command}", file=sys.stderr)
+        arguments = f"{shlex.quote(str(self.path))} {'--chat' if self.is_chat else '--prompt The'}"
+        print(f"The model is in {self.result}. Try it:\n  {command('generate')} {arguments}", file=sys.stderr)

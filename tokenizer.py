@@ -348,7 +348,10 @@ def _apply_companions(tokenizer: Tokenizer) -> None:
         raise ValueError("it has no end-of-text token; name one as eos_token in a tokenizer_config.json beside it")
     tokenizer.eos_id = tokenizer.eos_id if tokenizer.eos_id >= 0 else eos
     listed = generation.get("eos_token_id")
-    tokenizer.stop_ids = {tokenizer.eos_id, eos, *(listed if isinstance(listed, list) else [listed])} - {None}
+    listed = [] if listed is None else listed if isinstance(listed, list) else [listed]
+    if not all(type(i) is int for i in listed):
+        raise ValueError("eos_token_id in its generation_config.json must be an id, or a list of ids")
+    tokenizer.stop_ids = {tokenizer.eos_id, eos, *listed}
     ends = {"llama3": ["<|eot_id|>", "<|eom_id|>"], "chatml": ["<|im_end|>"]}.get(tokenizer.chat_format or "", [])
     tokenizer.stop_ids |= {tokenizer.special[name] for name in ends if name in tokenizer.special}
 

@@ -12,7 +12,7 @@ import sys
 import time
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -27,7 +27,7 @@ import checkpoint
 import hardware
 import lora
 import memory
-import quant
+from cli import clear_errors
 from config import Config, parse, resolve
 from convert_weights import fill, skeleton
 from data import IGNORE, batch_indices, micro_batches
@@ -38,10 +38,11 @@ from hardware import Compiler, World
 from inputs import Data, Inputs, open_inputs, planned_shape
 from loss import summed_cross_entropy
 from metrics import Metrics, check_extras
-from model import Block, Model, ModelConfig, initial_weight
+from model import Model, ModelConfig, blocks_of, initial_weight
 from optim import Sophia, build_optimizer, local, lr_factor, parameter_groups, step_in_backward
 from privacy import PrivateGradient
 from run_folder import RunFolder, claim
+from summary import summarize
 from tokenizer import Tokenizer
 
 COMPILE_PAYS_FROM = 3e13  # FLOPs in a run: several minutes on a laptop, against half a minute of compiling
@@ -74,7 +75,7 @@ class Run:
     val_data: Data
     steps: int
     compiler: Compiler | None
-    private: PrivateGradient | None
+    private: PrivateGradient | None = None
 
 
 Step = Callable[[Batch], dict[str, float]]
@@ -133,10 +134,10 @@ def private_step(run: Run, private: PrivateGradient, batch: Batch) -> dict[str, 
             total += loss.detach()
     private.finish()
     (targets,) = run.world.add_up(total.new_full((), batch.targets))
-    result = update(run, batch, total / max(1, targets)) | {
-        "epsilon": private.epsilon(batch.step, run.config.privacy.delta)
-    }
-    return {key: value for key, value in result.items() if targets or key != "loss"}
+    result = update(run, batch, total / max(1, targets))
+    if not targets:  # no example was drawn
+        del result["loss"]
+    return result | {"epsilon": private.epsilon(batch.step, run.config.privacy.delta)}
 
 
 def measure(run: Run, batch: Batch, loss: Tensor, local_norm: Tensor) -> dict[str, float]:
@@ -194,19 +195,15 @@ def loop(run: Run, folder: RunFolder, metrics: Metrics) -> None:
         row = take_step(batch) | {"lr": lr}
         metrics.count_step(row.get("loss"), batch.tokens, time.perf_counter() - started)
 
-        is_saved = is_due(run, step, settings.checkpoint_every)
-        if (
-            len(run.val_data)
-            and not (world.stop_signal and step < run.steps)
-            and (is_saved or is_due(run, step, settings.eval_every))
-        ):
+        is_saved, is_stopping = is_due(run, step, settings.checkpoint_every), world.stop_signal and step < run.steps
+        if (is_saved or is_due(run, step, settings.eval_every)) and len(run.val_data) and not is_stopping:
             row |= validate(run)
-        if "val_loss" in row or is_due(run, step, settings.log_every) or world.stop_signal:
+        if is_due(run, step, settings.log_every) or "val_loss" in row or world.stop_signal:
             row |= metrics.speed(flops_per_token, peak_flops)
             metrics.log(step, row | {"peak_memory_mb": hardware.peak_memory_mb(world.device)})
         if is_saved or world.stop_signal:
             folder.save(step, run.model, run.optimizer, val_loss=row.get("val_loss"))
-        if world.stop_signal and step < run.steps:
+        if world.stop_signal and step < run.steps:  # the signal may have come during validation
             metrics.say(f"Stopped and saved after step {step}. The same command resumes.")
             sys.exit(128 + world.stop_signal)
         if settings.sample_tokens and is_due(run, step, settings.sample_every):
@@ -240,16 +237,12 @@ def set_lr(run: Run, step: int) -> float:
 @contextmanager
 def inference(run: Run) -> Iterator[None]:
     """Validation and samples run eagerly: they are too short to repay compiling for their shapes."""
-    with ExitStack() as stack:
-        if run.compiler:
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
+    with torch.compiler.set_stance("force_eager") if run.compiler else nullcontext():
         run.model.eval()
         yield
         run.model.train()
-    if reshard := getattr(
-        run.model, "reshard", None
-    ):  # FSDP keeps the embedding whole for a backward pass that will not come
-        reshard()
+    if reshard := getattr(run.model, "reshard", None):
+        reshard()  # or FSDP would keep the embedding whole, for a backward pass that will not come
 
 
 def validate(run: Run) -> dict[str, float]:
@@ -299,30 +292,28 @@ def keep_only_products(_context: Any, operator: Any, *_args: Any, **_kwargs: Any
     return CheckpointPolicy.MUST_SAVE if is_costly else CheckpointPolicy.PREFER_RECOMPUTE
 
 
-def materialize(
-    model: Model, config: Config, world: World, compiler: Compiler | None, has_any_length: bool = False
-) -> None:
-    """Recompute, compile, shard, and only then allocate, so that no rank ever holds the whole model."""
-    blocks = [module for module in model.modules() if isinstance(module, Block)]
-    for block in blocks:  # wrapping `forward`, and not the module, keeps the parameters' names clean
-        if config.train.activation_checkpointing:
-            block.forward = partial(recompute, block.forward, use_reentrant=False)  # type: ignore[method-assign]
+def wrap_blocks(model: Model, recomputes_all: bool, compiler: Compiler | None, has_any_length: bool) -> None:
+    """Wrapping `forward`, and not the module, keeps the parameters' names clean."""
+    for block in blocks_of(model):
+        forward: Any = block.forward
+        if recomputes_all:
+            forward = partial(recompute, forward, use_reentrant=False)
         elif compiler:
             keep = partial(create_selective_checkpoint_contexts, keep_only_products)
-            block.forward = partial(recompute, block.forward, use_reentrant=False, context_fn=keep)  # type: ignore[method-assign]
-        if compiler:
-            block.forward = compiler(block.forward, dynamic=has_any_length)  # type: ignore[method-assign]
-    if world.size > 1 and not config.privacy.is_on:
-        from torch.distributed.device_mesh import init_device_mesh
-        from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+            forward = partial(recompute, forward, use_reentrant=False, context_fn=keep)
+        block.forward = compiler(forward, dynamic=has_any_length) if compiler else forward  # type: ignore[method-assign]
 
-        shards = config.shard_count(world.size)
-        mesh = init_device_mesh(world.device.type, (world.size // shards, shards), mesh_dim_names=("copy", "shard"))
-        gathered = torch.bfloat16 if model.compute_dtype == torch.bfloat16 else None
-        policy = MixedPrecisionPolicy(gathered, reduce_dtype=torch.float32, cast_forward_inputs=False)
-        for module in [*blocks, model]:
-            fully_shard(module, mesh=mesh["shard"] if shards == world.size else mesh, mp_policy=policy)
-    model.to_empty(device=world.device)
+
+def shard(model: Model, world: World, shards: int) -> None:
+    """FSDP2: each group of `shards` ranks shares one copy of the model."""
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+    mesh = init_device_mesh(world.device.type, (world.size // shards, shards), mesh_dim_names=("copy", "shard"))
+    gathered = torch.bfloat16 if model.compute_dtype == torch.bfloat16 else None
+    policy = MixedPrecisionPolicy(gathered, reduce_dtype=torch.float32, cast_forward_inputs=False)
+    for module in [*blocks_of(model), model]:
+        fully_shard(module, mesh=mesh["shard"] if shards == world.size else mesh, mp_policy=policy)
 
 
 def make_optimizer(config: Config, groups: list[dict[str, Any]], compiler: Compiler | None = None) -> Optimizer:
@@ -331,28 +322,25 @@ def make_optimizer(config: Config, groups: list[dict[str, Any]], compiler: Compi
     return build_optimizer(o.name, groups, config.train.seed, compiler, **options)
 
 
+def choose_compiler(config: Config, device: torch.device, inputs: Inputs, model: Model) -> Compiler | None:
+    tokens = inputs.steps * config.train.batch_size * inputs.train.token_count / len(inputs.train)
+    pays = device.type == "cuda" or tokens * model.flops_per_token(config.data.seq_len) > COMPILE_PAYS_FROM
+    return hardware.find_compiler(device) if (pays if config.train.compile is None else config.train.compile) else None
+
+
 def set_up(config: Config, world: World, inputs: Inputs) -> Run:
-    """All but the values of the weights, which come from `initialize` or from a checkpoint."""
-    model, settings = meta_model(config, inputs.shape, world.device), config.train
-    flops = (
-        inputs.steps
-        * settings.batch_size
-        * inputs.train.token_count
-        / len(inputs.train)
-        * model.flops_per_token(config.data.seq_len)
-    )
-    compiling_pays = world.device.type == "cuda" or flops > COMPILE_PAYS_FROM
-    is_compiled = compiling_pays if settings.compile is None else settings.compile
-    compiler = hardware.find_compiler(world.device) if is_compiled else None
-    materialize(model, config, world, compiler, has_any_length=isinstance(inputs.train, Examples))
+    """Each feature is a transform. Memory comes last, so that no rank ever holds more than its share."""
+    model = meta_model(config, inputs.shape, world.device)
+    compiler = choose_compiler(config, world.device, inputs, model)
+    wrap_blocks(model, config.train.activation_checkpointing, compiler, isinstance(inputs.train, Examples))
+    if world.size > 1 and not config.privacy.is_on:
+        shard(model, world, config.shard_count(world.size))
+    model.to_empty(device=world.device)  # the values come from `initialize`, or from a checkpoint
     optimizer = make_optimizer(config, parameter_groups(model, config.optim.weight_decay), compiler)
-    noise = config.privacy.noise_multiplier
-    private = (
-        PrivateGradient(model, len(inputs.train), settings.batch_size, config.privacy.clip, noise) if noise else None
-    )
-    return Run(
-        config, world, model, optimizer, inputs.tokenizer, inputs.train, inputs.val, inputs.steps, compiler, private
-    )
+    run = Run(config, world, model, optimizer, inputs.tokenizer, inputs.train, inputs.val, inputs.steps, compiler)
+    if noise := config.privacy.noise_multiplier:
+        run.private = PrivateGradient(model, len(inputs.train), config.train.batch_size, config.privacy.clip, noise)
+    return run
 
 
 def initialize(run: Run, inputs: Inputs) -> None:
@@ -364,36 +352,11 @@ def initialize(run: Run, inputs: Inputs) -> None:
             return adapter[name].read()
         if name.endswith(("lora_A", "lora_B")):
             return lora.initial_a(shape, torch.Generator().manual_seed(seed_for(seed, name))) * name.endswith("A")
-        return inputs.initial.read(name) if inputs.initial else initial_weight(run.model, name, seed, run.world.device)
+        if inputs.initial:
+            return inputs.initial.read(name)
+        return initial_weight(run.model, name, seed, run.world.device, run.config.train.output_init)
 
     fill(run.model, read)
-
-
-def summary(run: Run) -> str:
-    config, shape, world = run.config, run.model.config, run.world
-    trainable, frozen = (sum(p.numel() for p in run.model.parameters() if p.requires_grad == b) for b in (True, False))
-    stored, computed = (str(t)[6:] for t in (next(run.model.parameters()).dtype, run.model.compute_dtype))
-    computed = "TF32" if computed == "float32" and world.device.type == "cuda" else computed
-    kernel, top = quant.choose_kernel(world.device)
-    notes = f"\nquant   {config.quant.mode}, with the {kernel} kernel" * (config.quant.mode != "none")
-    if top < 127 and config.quant.mode.startswith("int8"):
-        notes += "; this CPU has no VNNI, so activations and gradients get 7 bits"
-    if "paged" in config.optim.name.lower() and world.device.type != "cuda":
-        notes += "\nnote    paging needs CUDA, so this optimizer's state stays in ordinary memory"
-    if run.private:
-        spent = f"ε {run.private.epsilon(run.steps, config.privacy.delta):.3f} at δ {config.privacy.delta:g}"
-        notes += f"\nprivacy {spent}: noise {run.private.noise_multiplier:.4f}, sampling rate {run.private.rate:.4g}"
-    elif isinstance(run.train_data, Examples):
-        notes += "\n" + printable(run.train_data.describe(run.tokenizer))
-    return (
-        f"model   {config.model.init or config.model.preset}: {shape.describe()}; "
-        f"{trainable:,} trainable and {frozen:,} frozen parameters\n"
-        f"data    {run.train_data.token_count:,} training and {run.val_data.token_count:,} validation tokens\n"
-        f"plan    {run.steps:,} steps of {config.train.batch_size} × {config.data.seq_len} tokens "
-        f"({run.steps * config.train.batch_size / len(run.train_data):.2f} epochs) with {config.optim.name}\n"
-        f"device  {world.size} × {hardware.describe(world.device)}; {stored} weights, {computed} compute, "
-        f"{'compiled (the first step is slow)' if run.compiler else 'eager'}{notes}"
-    )
 
 
 def train(config: Config) -> None:
@@ -409,7 +372,7 @@ def train(config: Config) -> None:
         run = set_up(config, world, inputs)
         folder = RunFolder(config, inputs, next(run.model.parameters()).dtype)
         if folder.step < run.steps:
-            print(summary(run), file=sys.stderr)
+            print(summarize(run), file=sys.stderr)
             if not folder.newest or config.lora.rank:  # an adapter's checkpoint does not hold the frozen weights
                 initialize(run, inputs)
             if folder.newest:
@@ -435,7 +398,7 @@ def dry_run(config: Config) -> None:
 
 
 def main() -> None:
-    with hardware.clear_errors():
+    with clear_errors():
         config = parse(sys.argv[1:])
         with memory.advice_when_out(config, int(os.environ.get("WORLD_SIZE", 1))):
             dry_run(config) if config.train.dry_run else train(config)

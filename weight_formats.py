@@ -77,12 +77,11 @@ def setting(document: dict[str, Any], key: str, kind: Any, path: Path, default: 
     value: Any = document.get(key)
     if value is None and default is not None:
         return default
-    if type(value) not in ((int, float) if kind is float else (kind,)) or (
-        kind in (int, float) and not 0 <= value < 2**30
-    ):
-        raise ValueError(
-            f'{path}: "{key}" is {"missing" if value is None else f"{value!r:.40}, which cannot be right"}'
-        )
+    if value is None:
+        raise ValueError(f'{path}: "{key}" is missing')
+    is_of_kind = type(value) is kind or (kind is float and type(value) is int)
+    if not is_of_kind or (kind in (int, float) and not 0 <= value < 2**30):
+        raise ValueError(f'{path}: "{key}" is {value!r:.40}, which cannot be right')
     return kind(value)
 
 
@@ -90,9 +89,7 @@ def _load_pickle(path: Path) -> dict[str, Tensor]:
     try:
         tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
     except pickle.UnpicklingError:
-        raise ValueError(
-            f"{path} is damaged, or holds more than tensors and so could run code; it is refused"
-        ) from None
+        raise ValueError(f"{path} is damaged, or holds more than tensors and could run code; it is refused") from None
     except Exception as error:  # a broken pickle can raise anything
         raise ValueError(f"{path} is damaged or cut short: {str(error).partition('. ')[0]}") from None
     if not isinstance(tensors, dict) or not all(type(k) is str and isinstance(t, Tensor) for k, t in tensors.items()):
@@ -222,10 +219,9 @@ def read_adapter(folder: Path, tensors: dict[str, Stored] | None = None) -> Adap
         if value and key not in PEFT_KNOWN and not is_plain:
             raise ValueError(f"{path}: {key} = {value!r:.60} is not implemented")
     if tensors is None:
-        file = next(
-            filter(Path.exists, [folder / "adapter_model.safetensors", folder / "adapter_model.bin"]),
-            folder / "adapter_model.safetensors",
-        )
+        file = folder / "adapter_model.safetensors"
+        if not file.exists() and file.with_suffix(".bin").exists():
+            file = file.with_suffix(".bin")
         tensors = {re.sub(r"^base_model\.model\.(model\.)?|\.weight$", "", k): v for k, v in open_file(file).items()}
     if not tensors or (rank := get("r", int)) < 1 or not all(re.search(r"\w\.lora_[AB]$", name) for name in tensors):
         raise ValueError(f"{folder}: expected lora_A and lora_B tensors and no others, of a rank above 0")
@@ -281,11 +277,8 @@ def meta_model(folder: Path) -> tuple[LlamaConfig, dict[str, Stored]]:
     by_columns = embedding.shape[1] < setting(read_json(folder / "params.json"), "dim", int, folder / "params.json")
     config = _meta_config(folder / "params.json", embedding.shape[0] * (1 if by_columns else len(shards)))
     queries = shards[0].get("layers.0.attention.wq.weight")
-    if (
-        queries
-        and queries.shape.numel() * len(shards) < config.dim**2
-        and config.dim**2 % max(1, queries.shape.numel()) == 0
-    ):
+    share = queries.shape.numel() if queries else 0
+    if 0 < share * len(shards) < config.dim**2 and config.dim**2 % share == 0:
         raise FileNotFoundError(f"{folder / f'consolidated.{len(shards):02}.pth'} is missing: the shards fall short")
     tensors = {}
     for name in dict.fromkeys(name for shard in shards for name in shard):

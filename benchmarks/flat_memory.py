@@ -85,7 +85,8 @@ def load_sharded(source: Path, ranks: int) -> None:
         train.World(torch.device("cpu"), 0, ranks),
         open_weights(source),
     )
-    train.materialize(model := train.meta_model(settings, weights.config, world.device), settings, world, None)
+    train.shard(model := train.meta_model(settings, weights.config, world.device), world, world.size)
+    model.to_empty(device=world.device)
     fill(model, weights.read)
 
 

@@ -16,7 +16,7 @@ from harness import ROOT, flags, table
 BASE = {
     "model.preset": "tiny", "data.seq_len": 128, "data.val_fraction": 0.1, "train.steps": 300, "train.batch_size": 16,
     "train.dtype": "fp32", "train.compile": False, "train.eval_every": 50, "train.eval_rows": 256,
-    "train.sample_tokens": 0, "schedule.name": "wsd", "schedule.decay": 0.5,
+    "train.sample_tokens": 0, "schedule.name": "wsd", "schedule.decay": 0.5, "train.output_init": 1,
 }  # fmt: skip
 ADAM_RATES = [1.5e-3, 3e-3, 6e-3]
 # Study -> contender -> its settings, and the rates to try. The first contender is the baseline.

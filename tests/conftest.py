@@ -14,6 +14,21 @@ except ImportError:
     pass
 
 
+def pytest_addoption(parser):
+    parser.addoption("--exhaustive", action="store_true", help="every pair alone, 100 kills, long fuzzing, 70B")
+
+
+@pytest.fixture(scope="session")
+def exhaustive(request):
+    return request.config.getoption("exhaustive")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("exhaustive"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("exhaustive")])
+        items[:] = [item for item in items if not item.get_closest_marker("exhaustive")]
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs CUDA")

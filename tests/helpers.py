@@ -1,9 +1,15 @@
 import importlib
 import importlib.metadata
 import json
+import multiprocessing
 import os
+import resource
+import runpy
+import socket
 import subprocess
 import sys
+import tempfile
+from multiprocessing.connection import wait
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -17,6 +23,8 @@ from metrics import read_rows
 from model import Llama, LlamaConfig
 
 ROOT = Path(__file__).parent.parent
+FORKS = multiprocessing.get_context("forkserver")
+FORKS.set_forkserver_preload(["torch._dynamo", "torch.distributed.checkpoint", "torch.distributed.fsdp"])
 SAMPLE_TEXT = "\n".join(topics.values())[:60_000]
 SCRIPTS = [
     "Hello world 123, it's 3.14159!  We'LL see.\n\n\tdef f(x):\r\n        return x**2  # note   \n",
@@ -30,6 +38,7 @@ SMALL_RUN = {
     "model.dim": 32, "model.n_layers": 2, "model.n_heads": 4, "model.n_kv_heads": 2, "data.seq_len": 16,
     "train.steps": 6, "train.batch_size": 8, "train.dtype": "fp32", "train.device": "cpu", "train.log_every": 1,
     "train.eval_rows": 8, "train.sample_tokens": 0, "schedule.warmup": 2, "optim.lr": 3e-3,
+    "train.output_init": 1,  # so that a mistake inside a block shows at once
 }  # fmt: skip
 
 
@@ -130,20 +139,60 @@ def command(script, *arguments, ranks=0):
     return [sys.executable, *(launcher if ranks else []), str(ROOT / script), *map(str, arguments)]
 
 
-def cli(script, *arguments, ranks=0, stdin="", env=None, **options):
+def launch(script, *arguments, ranks=0, stdin="", env=None, **options):
+    """Run a script in a new interpreter, or under torchrun."""
     options = {"capture_output": True, "encoding": "utf-8", "timeout": 600} | options
-    return subprocess.run(
-        command(script, *arguments, ranks=ranks), input=stdin, env=os.environ | (env or {}), **options
-    )
+    arguments = command(script, *arguments, ranks=ranks)
+    return subprocess.run(arguments, input=stdin, env=os.environ | (env or {}), **options)
+
+
+def _as_main(script, arguments, environment, streams, largest_file):
+    os.environ.update(environment)
+    if largest_file:
+        resource.setrlimit(resource.RLIMIT_FSIZE, (largest_file, largest_file))
+    for number, path in enumerate(streams):
+        os.dup2(os.open(path, os.O_RDWR | os.O_CREAT | os.O_APPEND), number)
+    sys.stdin, sys.argv = open(0, encoding="utf-8", closefd=False), [script, *arguments]  # noqa: SIM115
+    torch.set_num_threads(1)
+    runpy.run_path(script, run_name="__main__")
+
+
+def fork(script, arguments, streams, ranks=1, env=None, largest_file=0):
+    """Start a script on `ranks` processes, with these files as stdin, stdout and stderr.
+
+    They are forked from a process that has imported torch, which would take longer than most tests do.
+    """
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        group = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(server.getsockname()[1]), "WORLD_SIZE": str(ranks)}
+    processes = []
+    for rank in range(ranks):
+        environment = os.environ | (env or {}) | group | {"RANK": str(rank)}
+        details = str(ROOT / script), [*map(str, arguments)], environment, streams, largest_file
+        processes.append(FORKS.Process(target=_as_main, args=details))
+        processes[-1].start()
+    return processes
+
+
+def cli(script, *arguments, ranks=1, stdin="", **options):
+    """As `launch`, but forked. The first rank to fail ends the others, as under torchrun."""
+    with tempfile.TemporaryDirectory() as folder:
+        streams = [Path(folder, name) for name in ("in", "out", "err")]
+        streams[0].write_bytes(stdin.encode() if isinstance(stdin, str) else stdin)
+        processes, status = fork(script, arguments, streams, ranks, **options), 0
+        while processes and not status:
+            assert wait([process.sentinel for process in processes], 1800), "it hangs"
+            codes = {process: process.exitcode for process in processes}
+            processes, status = [p for p in processes if codes[p] is None], next(filter(None, codes.values()), 0)
+        for process in processes:
+            process.kill()
+        out, err = (path.read_bytes() for path in streams[1:])
+    return subprocess.CompletedProcess(script, status, out.decode() if isinstance(stdin, str) else out, err.decode())
 
 
 def on_ranks(ranks, jobs, env=None):
     """Run each [function of tests/ranks.py, *arguments] in real processes, with one launch for all."""
-    result = cli(
-        "tests/ranks.py", json.dumps(jobs, default=str), ranks=ranks, env={"PYTHONPATH": str(ROOT)} | (env or {})
-    )
+    result = cli("tests/ranks.py", json.dumps(jobs, default=str), ranks=ranks, env=env)
     assert result.returncode == 0, result.stderr[-6000:]
-    return result
 
 
 def random_llama(seed=0, **changes):

@@ -11,7 +11,17 @@ import train
 from data import IGNORE
 from privacy import PrivateGradient
 
-from helpers import run, set_up  # noqa: F401
+from helpers import run, set_up
+
+
+def run_afresh(folder, data, settings):
+    """An unbroken run, and one that is stopped and resumed. Code compiled for other models would fill the cache."""
+    print(folder, file=sys.stderr)
+    torch.compiler.reset()
+    if not settings["privacy.epsilon"]:
+        run(f"{folder}/whole", data, settings)
+    for stop in (1, None):
+        run(f"{folder}/resumed", data, settings, stop)
 
 
 def uneven_targets(ready, counts):

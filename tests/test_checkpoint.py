@@ -1,7 +1,6 @@
 import json
 import os
 import pickle
-import resource
 import shutil
 
 import pytest
@@ -39,17 +38,13 @@ def test_dying_inside_a_save_resumes_from_the_one_before(tmp_path, text_file, mo
     assert_same_weights(tmp_path / "a", tmp_path / "b")
 
 
-@pytest.mark.parametrize("ranks", [0, 2])
+@pytest.mark.parametrize("ranks", [1, 2])
 def test_a_full_disk_is_reported_and_the_last_checkpoint_stays_whole(tmp_path, text_file, ranks):
     run(tmp_path, text_file, EVERY_2, stop_after=2)
     before = weights_of(tmp_path)
-
-    def no_room():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
-
-    result = cli("train.py", *flags(tmp_path, text_file, EVERY_2), ranks=ranks, preexec_fn=no_room)
+    result = cli("train.py", *flags(tmp_path, text_file, EVERY_2), ranks=ranks, largest_file=100_000)
     assert result.returncode and result.stderr.count("could not save") == 1, result.stderr
-    assert "File too large" in result.stderr and (ranks or "Traceback" not in result.stderr)
+    assert "File too large" in result.stderr and "Traceback" not in result.stderr
     assert os.listdir(tmp_path / "checkpoints").count(".partial") == 0 and names(tmp_path) == ["step_2"]
     assert all(tensor.equal(before[name]) for name, tensor in weights_of(tmp_path).items())
 

@@ -5,7 +5,7 @@ import textwrap
 
 import pytest
 
-from helpers import ROOT, cli
+from helpers import ROOT, launch
 
 # What a leaf's example takes for granted.
 GIVEN = {
@@ -24,5 +24,5 @@ def test_a_leaf_runs_its_example_alone_in_an_empty_folder(tmp_path, name):
     (tmp_path / "example.py").write_text(
         f"from {name} import *\n{GIVEN.get(f'{name}.py', '')}{example}", encoding="utf-8"
     )
-    result = cli(tmp_path / "example.py", cwd=tmp_path, env={"PYTHONPATH": ""})
+    result = launch(tmp_path / "example.py", cwd=tmp_path, env={"PYTHONPATH": ""})
     assert result.returncode == 0, result.stderr

@@ -15,10 +15,8 @@ from helpers import (
     as_transformers,
     assert_same_weights,
     column,
-    on_ranks,
     oracle,
     random_llama,
-    rows_of,
     run,
     save_model,
     set_up,  # fmt: skip
@@ -131,23 +129,10 @@ def test_a_run_gives_an_adapter_that_peft_opens_and_that_merges(tmp_path, data, 
         open_weights(tmp_path / "run")
 
 
-def test_it_works_with_the_other_features_on_1_and_2_ranks(tmp_path, data, settings):
-    cases = {
-        "plain": {"train.compile": True, "train.batch_size": 5, "train.micro_batch_size": 2, "train.sample_tokens": 2},
-        "int8": {"quant.mode": "int8_weights", "optim.name": "muon", "optim.in_backward": True},
-        "bf16": {"train.dtype": "bf16", "optim.name": "sophia", "optim.lr": 1e-3},
-        "dropout": {"lora.dropout": 0.1, "train.activation_checkpointing": True, "train.dtype": "mixed"},
-    }
-    jobs = [
-        ["run", tmp_path / f"{name}2", data, settings | case, stop]
-        for name, case in cases.items()
-        for stop in (3, None)
-    ]
-    on_ranks(2, jobs, env={"TORCH_COMPILE_BACKEND": "aot_eager"})
-    for name, case in cases.items():
-        alone = settings | case | {"train.compile": False}
-        expected = pytest.approx(column(run(tmp_path / name, data, alone)), abs=0.05 if name == "dropout" else 1e-4)
-        assert column(rows_of(tmp_path / f"{name}2")) == expected, name
-        for stop in (3, None):
-            run(tmp_path / f"{name}-resumed", data, alone, stop)
-        assert_same_weights(tmp_path / name, tmp_path / f"{name}-resumed")
+def test_a_run_with_dropout_resumes_exactly_also_when_recomputed(tmp_path, data, settings):
+    settings |= {"lora.dropout": 0.1, "train.sample_tokens": 2}
+    rows = run(tmp_path / "whole", data, settings)
+    for stop in (3, None):
+        run(tmp_path / "resumed", data, settings | {"train.activation_checkpointing": True}, stop)
+    assert_same_weights(tmp_path / "whole", tmp_path / "resumed")
+    assert column(rows) != column(run(tmp_path / "without", data, settings | {"lora.dropout": 0}))

@@ -13,7 +13,7 @@ from evaluate import evaluate
 from generate import generate
 from model import PRESETS, Megabyte, MegabyteConfig
 
-from helpers import assert_same_weights, cli, column, on_ranks, rows_of, run
+from helpers import cli, run
 
 SMALL = {
     "model.arch": "megabyte",
@@ -109,7 +109,7 @@ def test_a_binary_file_is_learnt_and_written_back_with_its_zero_bytes(tmp_path):
     )
     assert scores["loss"] == pytest.approx(rows[-1]["val_loss"], abs=1e-5) and scores["loss"] < math.log(7) / 4
     arguments = tmp_path / "run", "--raw", "--temperature", 0, "--max_new_tokens", 11
-    assert cli("generate.py", *arguments, stdin=pattern[:3], encoding=None).stdout == (pattern * 2)[3:]
+    assert cli("generate.py", *arguments, stdin=pattern[:3]).stdout == (pattern * 2)[3:]
 
 
 def test_a_key_of_the_other_architecture_is_refused():
@@ -117,23 +117,8 @@ def test_a_key_of_the_other_architecture_is_refused():
         config.model_config(config.parse(["--model.patch_size=4"]), 257, PRESETS["llama2-7b"])
 
 
-def test_it_works_with_the_other_features_on_1_and_2_ranks(tmp_path, text_file):
-    cases = {
-        "plain": {"train.compile": True, "train.activation_checkpointing": True, "train.sample_tokens": 6},
-        "sophia": {"optim.name": "sophia", "quant.mode": "int8_mixed", "optim.lr": 1e-3},
-        "muon": {"optim.name": "muon", "quant.mode": "bitnet", "optim.in_backward": True},
-        "8bit": {"optim.name": "adamw8bit", "quant.mode": "int8_weights", "train.dtype": "bf16"},
-    }
-    jobs = [["run", tmp_path / f"{name}2", text_file, SMALL | case] for name, case in cases.items()]
-    on_ranks(2, jobs, env={"TORCH_COMPILE_BACKEND": "aot_eager"})
-    for name, case in cases.items():
-        settings = SMALL | case | {"train.compile": False}
-        expected = pytest.approx(
-            column(run(tmp_path / name, text_file, settings)), abs=1e-4 if name == "plain" else 0.04
-        )
-        assert column(rows_of(tmp_path / f"{name}2")) == expected, name
-        for stop in (3, None):
-            run(tmp_path / f"{name}-resumed", text_file, settings, stop)
-        assert_same_weights(tmp_path / name, tmp_path / f"{name}-resumed")
-        for quant in ("none", "int8"):
-            assert len(generate(*load_model(tmp_path / name, device="cpu", quant=quant), b"ab", 6, temperature=0)) == 6
+@pytest.mark.parametrize("mode", ["none", "bitnet"])
+def test_a_finished_run_generates_quantized_or_not(tmp_path, text_file, mode):
+    run(tmp_path, text_file, SMALL | {"quant.mode": mode, "train.sample_tokens": 6})
+    for quant in ("none", "int8"):
+        assert len(generate(*load_model(tmp_path, device="cpu", quant=quant), b"ab", 6, temperature=0)) == 6

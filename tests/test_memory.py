@@ -18,13 +18,8 @@ def dry_run(capsys, *arguments):
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("configs/*.toml")), ids=lambda path: path.name)
 def test_every_shipped_config_has_a_dry_run(capsys, path):
-    sizes = dry_run(
-        capsys,
-        "--config",
-        path,
-        "--train.device=cuda",
-        f"--train.dry_run_ranks={8 if 'torchrun' in path.read_text() else 1}",
-    )
+    ranks = 64 if "64 GPUs" in path.read_text() else 8 if "torchrun" in path.read_text() else 1
+    sizes = dry_run(capsys, "--config", path, "--train.device=cuda", f"--train.dry_run_ranks={ranks}")
     assert sizes["weights"] < sizes["peak"] < (24 if "24 GB" in path.read_text() else 80) * 1024
 
 

@@ -21,6 +21,7 @@ from helpers import (
     assert_same_weights,
     cli,
     column,
+    launch,
     on_ranks,
     oracle,
     random_llama,
@@ -74,7 +75,7 @@ def test_without_vnni_7_bits_keep_products_exact_and_start_up_says_so(tmp_path, 
     (tmp_path / "avx2.py").write_text(program)
     paths = f"{quant.__file__.removesuffix('quant.py')}:{__file__.removesuffix('test_quant.py')}"
     env = {"ONEDNN_MAX_CPU_ISA": "AVX2", "PYTHONPATH": paths, "TORCH_COMPILE_BACKEND": "aot_eager"}
-    result = cli(tmp_path / "avx2.py", tmp_path / "run", text_file, env=env)
+    result = launch(tmp_path / "avx2.py", tmp_path / "run", text_file, env=env)
     assert result.returncode == 0 and "get 7 bits" in result.stderr, result.stderr
     assert column(rows_of(tmp_path / "run")) == pytest.approx(column(run(tmp_path / "float", text_file)), rel=0.01)
 

@@ -7,7 +7,7 @@ import sentencepiece
 
 from tokenizer import TextStream, load_tokenizer, train_bpe
 
-from helpers import SAMPLE_TEXT, SCRIPTS, cli, oracle
+from helpers import SAMPLE_TEXT, SCRIPTS, cli, launch, oracle
 
 hypothesis, st = oracle("hypothesis"), oracle("hypothesis.strategies")
 # Characters that are assigned in every Unicode version in use, and dense in the classes that split patterns test.
@@ -167,9 +167,9 @@ def test_the_command_learns_a_vocabulary_and_encodes_in_any_locale(tmp_path):
     arguments = "train", tmp_path / "rows.gz", "--vocab_size", 600, "--out", tmp_path / "bpe"
     assert [cli("tokenizer.py", *arguments).returncode for _ in range(2)] == [0, 2]  # and does not overwrite it
     text, locale = "the statement  é中🔥\n", {"LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0"}
-    ids = cli("tokenizer.py", "encode", tmp_path / "bpe", stdin=text, env=locale).stdout
+    ids = launch("tokenizer.py", "encode", tmp_path / "bpe", stdin=text, env=locale).stdout
     assert len(json.loads(ids)) < len(text.encode()) - 8 and load_tokenizer(tmp_path / "bpe").vocab_size == 600
-    assert cli("tokenizer.py", "decode", tmp_path / "bpe", stdin=ids, env=locale).stdout == text
+    assert launch("tokenizer.py", "decode", tmp_path / "bpe", stdin=ids, env=locale).stdout == text
     assert "600 is not a token id" in cli("tokenizer.py", "decode", tmp_path / "bpe", stdin="[600]").stderr
 
 

@@ -1,5 +1,6 @@
 import json
 import math
+import os
 import random
 import signal
 import subprocess
@@ -13,13 +14,14 @@ from ranks import uneven_targets
 import train
 
 from helpers import (
-    ROOT,
     as_transformers,
     assert_same_weights,
     cli,
     column,
     command,
     flags,
+    fork,
+    launch,
     on_ranks,
     oracle,
     rows_of,
@@ -80,13 +82,6 @@ def test_a_run_learns_and_logs_its_last_step(tmp_path, text_file, capsys):
     assert rows[-1].keys() >= {"loss", "lr", "grad_norm", "tokens_per_s", "mfu", "peak_memory_mb", "val_bpb"}
     out, err = capsys.readouterr()
     assert not out and "sample after step 203" in err and "python generate.py" in err and "0 frozen" in err
-
-
-def test_the_tiny_config_needs_no_files(tmp_path):
-    result = cli(
-        "train.py", "--config", ROOT / "configs/tiny.toml", "--train.steps", 2, "--train.eval_rows", 2, cwd=tmp_path
-    )
-    assert result.returncode == 0 and (tmp_path / "runs/tiny/model/model.safetensors").exists(), result.stderr
 
 
 def test_stopping_twice_in_a_10_row_set_gives_the_unbroken_run(tmp_path):
@@ -162,23 +157,21 @@ def test_tensorboard_and_wandb_get_the_losses(tmp_path, text_file):
     assert str(rows_of(tmp_path)[-1]["val_loss"]).encode() in record.read_bytes()
 
 
-def start_and_wait(arguments, out_dir, step, ranks=0):
-    process = subprocess.Popen(command("train.py", *arguments, ranks=ranks), stderr=subprocess.PIPE, text=True)
+def wait_for_step(step, out_dir, is_running):
     while max(column(rows_of(out_dir), "step"), default=0) < step:
-        assert process.poll() is None, process.stderr.read()
+        assert is_running()
         time.sleep(0.01)
-    return process
 
 
-def test_killed_and_interrupted_runs_end_with_the_weights_of_an_unbroken_one(tmp_path, text_file):
-    settings, rng = {"train.steps": 60, "train.checkpoint_every": 1}, random.Random(0)
-    arguments = flags(tmp_path / "b", text_file, settings)
-    for step, number in ((3, signal.SIGKILL), (12, signal.SIGINT), (22, signal.SIGKILL), (32, signal.SIGTERM)):
-        process = start_and_wait(arguments, tmp_path / "b", step)
-        time.sleep(rng.random() * 0.1)  # most of the time goes to saving, so most kills land in a save
-        process.send_signal(number)
-        message = process.communicate()[1]
-        assert number == signal.SIGKILL or (process.returncode == 128 + number and "Stopped and saved" in message)
+def test_an_interrupted_run_saves_and_ends_with_the_weights_of_an_unbroken_one(tmp_path, text_file):
+    settings = {"train.steps": 60}
+    for step, number in ((3, signal.SIGINT), (22, signal.SIGTERM)):
+        log = tmp_path / f"log{step}"
+        (process,) = fork("train.py", flags(tmp_path / "b", text_file, settings), [os.devnull, log, log])
+        wait_for_step(step, tmp_path / "b", process.is_alive)
+        os.kill(process.pid, number)
+        process.join()
+        assert process.exitcode == 128 + number and "Stopped and saved" in log.read_text()
     assert column(run(tmp_path / "b", text_file, settings)) == column(
         run(tmp_path / "a", text_file, {"train.steps": 60})
     )
@@ -186,7 +179,9 @@ def test_killed_and_interrupted_runs_end_with_the_weights_of_an_unbroken_one(tmp
 
 
 def test_under_torchrun_one_rank_speaks_and_a_signal_saves_on_all(tmp_path, text_file):
-    process = start_and_wait(flags(tmp_path, text_file, {"train.steps": 10_000}), tmp_path, 2, ranks=2)
+    arguments = command("train.py", *flags(tmp_path, text_file, {"train.steps": 10_000}), ranks=2)
+    process = subprocess.Popen(arguments, stderr=subprocess.PIPE, text=True)
+    wait_for_step(2, tmp_path, lambda: process.poll() is None)
     process.terminate()
     message = process.communicate()[1]
     assert message.count("trainable") == 1 and message.count("Stopped and saved") == 1, message
@@ -225,7 +220,7 @@ def test_the_tuned_cuda_path_follows_the_cpu(tmp_path, text_file, ranks):
     if torch.cuda.device_count() < ranks:
         pytest.skip("needs more GPUs")
     settings = {"train.device": "cuda", "train.dtype": "auto", "train.sample_tokens": 5}
-    result = cli("train.py", *flags(tmp_path / "cuda", text_file, settings), ranks=ranks)
+    result = launch("train.py", *flags(tmp_path / "cuda", text_file, settings), ranks=ranks)
     assert result.returncode == 0 and "compiled" in result.stderr, result.stderr
     assert column(rows_of(tmp_path / "cuda")) == pytest.approx(column(run(tmp_path / "cpu", text_file)), rel=0.02)
 

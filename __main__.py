@@ -1,0 +1,32 @@
+"""The installed `flatllama` command, which is also what `torchrun -m flatllama train ...` runs."""
+
+import importlib
+import sys
+from pathlib import Path
+
+COMMANDS = {
+    "train": "train",
+    "generate": "generate",
+    "evaluate": "evaluate",
+    "convert": "convert_weights",
+    "tokenizer": "tokenizer",
+    "plot": "plot",
+}
+
+
+def main() -> None:
+    name = sys.argv[1] if sys.argv[1:] else "--help"
+    usage = f"usage: flatllama {{{','.join(COMMANDS)}}} ...\nEach command has its own --help."
+    if name in ("-h", "--help"):
+        return print(usage)
+    if name not in COMMANDS:
+        print(f"error: there is no command {name!r}\n{usage}", file=sys.stderr)
+        sys.exit(2)
+    # The files import each other by their plain names, which only this process gets to see.
+    sys.path.insert(0, str(Path(__file__).parent))
+    sys.argv[:2] = [f"flatllama {name}"]
+    importlib.import_module(COMMANDS[name]).main()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,88 @@
+"""Runs that are too large to make: two nodes on loopback, and the big configs on fake tensors."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch._subclasses import FakeTensor, FakeTensorMode
+from torch.distributed import device_mesh
+from torch.testing._internal.distributed.fake_pg import FakeStore
+
+import config
+import train
+from data import load_corpus
+from inputs import Inputs, planned_shape
+from tokenizer import load_tokenizer
+
+from helpers import ROOT, column, flags, rows_of, run
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="finds the worker in /proc")
+def test_two_nodes_resume_after_a_worker_is_killed(tmp_path, text_file):
+    settings = {"train.steps": 40, "train.checkpoint_every": 5}
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        port = server.getsockname()[1]
+    launch = f"-m torch.distributed.run --nnodes 2 --nproc_per_node 1 --max_restarts 3 --rdzv_backend c10d --rdzv_id 1 --rdzv_endpoint 127.0.0.1:{port} --local_addr 127.0.0.1"  # noqa: E501
+    arguments = [sys.executable, *launch.split(), ROOT / "train.py", *flags(tmp_path / "run", text_file, settings)]
+    with (tmp_path / "log").open("w") as log:
+        agents = [subprocess.Popen(arguments, stderr=log, env=os.environ | {"OMP_NUM_THREADS": "1"}) for _ in "ab"]
+    try:
+        while len(rows_of(tmp_path / "run")) < 8:
+            assert all(agent.poll() is None for agent in agents), (tmp_path / "log").read_text()
+            time.sleep(0.01)
+        (worker,) = Path(f"/proc/{agents[1].pid}/task/{agents[1].pid}/children").read_text().split()
+        os.kill(int(worker), signal.SIGKILL)
+        assert [agent.wait(300) for agent in agents] == [0, 0], (tmp_path / "log").read_text()
+    finally:
+        for agent in agents:
+            agent.terminate()
+    assert "Resuming" in (tmp_path / "log").read_text()
+    expected = column(run(tmp_path / "alone", text_file, settings))
+    assert column(rows_of(tmp_path / "run")) == pytest.approx(expected, abs=1e-4)
+
+
+SLOW = pytest.mark.exhaustive
+
+
+@pytest.mark.parametrize(
+    ("name", "ranks", "weights"),
+    [
+        ("llama3-8b", 8, 8_030_261_248),
+        pytest.param("llama3-8b", 64, 8_030_261_248, marks=SLOW),
+        pytest.param("llama3-70b", 8, 70_553_706_496, marks=SLOW),
+        pytest.param("llama3-70b", 64, 70_553_706_496, marks=SLOW),
+    ],
+)
+def test_a_step_of_a_big_config_traces_on_fake_tensors(tmp_path, monkeypatch, name, ranks, weights):
+    (tmp_path / "ids.jsonl").write_text(f"{json.dumps({'token_ids': [1] * 8193})}\n" * ranks)
+    tokenizer, world = load_tokenizer("bytes"), train.World(torch.device("cpu"), 0, ranks)
+    corpus = load_corpus([str(tmp_path / "ids.jsonl")], tokenizer, 8192)
+    settings = config.parse(["--config", name, f"--train.batch_size={ranks}", "--train.compile=false"])
+    config.resolve(settings, ranks)
+    # Fake tensors have no values, so take the branches of a GPU, which never look at any, and make up the sums.
+    monkeypatch.setattr(FakeTensor, "is_cpu", False, raising=False)
+    monkeypatch.setattr("loss.LOGITS_PER_CHUNK", {"cpu": 2**28})
+    monkeypatch.setattr(world, "add_up", lambda *values: [4.0] * len(values))
+    monkeypatch.setattr(torch.nn.Module, "to", lambda model, dtype: model)  # fp32 already; fakes cannot be swapped
+    dist.init_process_group("fake", rank=0, world_size=ranks, store=FakeStore())
+    try:
+        inputs = Inputs(None, tokenizer, planned_shape(settings), corpus, corpus, 1)
+        mesh = device_mesh.init_device_mesh("cpu", (1, ranks), mesh_dim_names=("copy", "shard"))  # which needs values
+        monkeypatch.setattr(device_mesh, "init_device_mesh", lambda *_, **__: mesh)
+        with FakeTensorMode(allow_non_fake_inputs=True):
+            ready = train.set_up(settings, world, inputs)
+            train.choose_step(ready)(train.get_batch(ready, 1))
+    finally:
+        dist.destroy_process_group()
+    parameters = list(ready.model.parameters())
+    assert sum(p.to_local().numel() for p in parameters) == weights / ranks
+    assert all(ready.optimizer.state[p]["exp_avg"].to_local().shape == p.to_local().shape for p in parameters)
+    assert all(p.grad is None and p.dtype == torch.float32 for p in parameters)
