@@ -2,14 +2,18 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist worksteal
 
-.PHONY: train test lint
+.PHONY: train test test-all lint
 
 train: .venv/.product
 	$(BIN)/python train.py --config configs/tiny.toml $(ARGS)
 
 test: lint
-	$(BIN)/python -m pytest $(ARGS)
+	$(PYTEST) $(ARGS)
+
+test-all: lint
+	$(PYTEST) --exhaustive $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

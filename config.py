@@ -186,14 +186,16 @@ def show(value: Any) -> str:
     return "auto" if value is None else json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")
 
 
+def explain(name: str) -> str:
+    rules = KEYS[name].metadata
+    return rules["help"] + (f" ({', '.join(rules['choices'])})" if rules["choices"] else "")
+
+
 def help_text() -> str:
     names = ", ".join(sorted(path.stem for path in SHIPPED.glob("*.toml")))
     lines = [f"usage: {command('train')} --config FILE.toml [--section.key VALUE ...]"]
     lines += [f"FILE may also be the name of a shipped config: {names}", ""]
-    for name, default in Config().flat().items():
-        rules = KEYS[name].metadata
-        choices = f" ({', '.join(rules['choices'])})" if rules["choices"] else ""
-        lines.append(f"  {f'--{name} {show(default)}':<42}{rules['help']}{choices}")
+    lines += [f"  {f'--{name} {show(default)}':<42}{explain(name)}" for name, default in Config().flat().items()]
     return "\n".join(lines)
 
 

@@ -85,6 +85,7 @@ def find_compiler(device: torch.device) -> Compiler | None:
     if missing:
         print(f"note: running in eager mode, because torch.compile needs {missing}", file=sys.stderr)
         return None
+    torch._dynamo.config.specialize_float = True  # with dynamic shapes, a norm's eps would have a block traced twice
     # Checking every tensor's size again, after the guards have, is a tenth of a decoding step.
     return partial(torch.compile, backend=backend, options={"size_asserts": False} if backend == "inductor" else None)
 

@@ -21,7 +21,7 @@ def _add_adapter(layer: Any, inputs: tuple[Tensor], output: Tensor) -> Tensor:
     x = F.dropout(inputs[0], layer.lora_dropout, layer.training)
     a, b = layer.lora_A.to(x.dtype), layer.lora_B.to(x.dtype)
     if a.ndim == 3:  # privacy.py gives each example a view of its own, and so a gradient of its own
-        x = x.reshape(len(a), -1, x.shape[-1])
+        x = x.reshape(a.shape[0], -1, x.shape[-1])
     return output + ((x @ a.mT * layer.lora_scale) @ b.mT).view_as(output)
 
 

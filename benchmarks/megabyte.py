@@ -94,6 +94,7 @@ def quality(text: Path, seconds: float) -> None:
         "optim.lr": 6e-3,
         "schedule.name": "wsd",
         "schedule.decay": 0.5,
+        "train.output_init": 1,
         "train.compile": False,
     }
     models = {

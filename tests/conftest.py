@@ -23,6 +23,13 @@ def exhaustive(request):
     return request.config.getoption("exhaustive")
 
 
+@pytest.fixture
+def backend(exhaustive, monkeypatch):
+    """For torch.compile. Generating C++ takes most of a minute each time, so CI does that in a few tests only."""
+    monkeypatch.setenv("TORCH_COMPILE_BACKEND", name := "inductor" if exhaustive else "aot_eager")
+    return name
+
+
 def pytest_collection_modifyitems(config, items):
     if not config.getoption("exhaustive"):
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("exhaustive")])

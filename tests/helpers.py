@@ -24,7 +24,7 @@ from model import Llama, LlamaConfig
 
 ROOT = Path(__file__).parent.parent
 FORKS = multiprocessing.get_context("forkserver")
-FORKS.set_forkserver_preload(["torch._dynamo", "torch.distributed.checkpoint", "torch.distributed.fsdp"])
+FORKS.set_forkserver_preload(["torch._dynamo", "pytest", "torch.distributed.checkpoint", "torch.distributed.fsdp"])
 SAMPLE_TEXT = "\n".join(topics.values())[:60_000]
 SCRIPTS = [
     "Hello world 123, it's 3.14159!  We'LL see.\n\n\tdef f(x):\r\n        return x**2  # note   \n",

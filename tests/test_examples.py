@@ -12,7 +12,7 @@ from examples import holds_examples, load_examples
 from generate import generate
 from tokenizer import load_tokenizer
 
-from helpers import oracle, run, set_up, write_examples
+from helpers import FROM_INIT, oracle, random_llama, run, save_model, set_up, write_examples
 
 BYTES = load_tokenizer("bytes")
 PAIRS = [('Say "é", twice;\nplease', "é, é"), ("2 + 2", "4")]
@@ -139,3 +139,15 @@ def test_a_base_model_learns_to_answer_in_the_chat_format_and_to_stop(tmp_path, 
     assert "[INST] a [/INST]⟦ yes <|endoftext|>⟧" in capsys.readouterr().err
     chats = [[{"role": "user", "content": text}] for text in "ab"]
     assert generate(*load_model(tmp_path / "run", device="cpu"), chats, temperature=0) == [" yes ", " no "]
+
+
+@pytest.mark.parametrize("extra", [{"quant.mode": "int8_mixed"}, {"privacy.epsilon": 8}], ids=["int8", "private"])
+def test_examples_of_any_length_and_number_share_one_compiled_block(tmp_path, monkeypatch, extra):
+    monkeypatch.setenv("TORCH_COMPILE_BACKEND", "eager")
+    base = save_model(random_llama(n_layers=1), tmp_path / "base")
+    settings = FROM_INIT | {"model.init": base, "lora.rank": 2, "train.compile": True, "data.seq_len": 64} | extra
+    torch.compiler.reset()
+    ready = set_up(write_examples(tmp_path / "rows.jsonl"), settings)
+    for step, rows in enumerate([[0, 1, 2], [3, 4, 5, 6, 7], [8, 9], [10, 11, 12, 13]]):
+        with torch.compiler.set_stance("fail_on_recompile" if step else "default"):
+            assert train.choose_step(ready)(train.Batch(1, [rows], *ready.train_data.count(rows)))["loss"] > 0

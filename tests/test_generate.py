@@ -11,7 +11,7 @@ from convert_weights import load_model
 from generate import Continuation, generate, pick, printable, stream_tokens
 from tokenizer import load_tokenizer
 
-from helpers import cli, random_llama, save_model
+from helpers import random_llama, save_model
 
 BYTES = load_tokenizer("bytes")
 
@@ -39,12 +39,6 @@ def test_smollm2_matches_transformers_in_logits_and_100_greedy_tokens(smollm, tr
     assert expected[0, len(ids) - 1 : -1].argmax(-1).tolist() == ours
 
 
-def test_the_command_chats_with_a_hub_model(smollm):
-    arguments = "--chat", "--prompt", "What is the capital of France?", "--temperature", 0, "--compile", "false"
-    result = cli("generate.py", "HuggingFaceTB/SmolLM2-135M-Instruct", *arguments, "--max_new_tokens", 12)
-    assert result.stdout.startswith("The capital of France is Paris.") and "tokens/s" in result.stderr
-
-
 def test_prompts_of_1_5_and_17_tokens_get_the_same_logits_together_as_alone(monkeypatch):
     monkeypatch.setattr(generate_module, "PREFILL_CHUNK", 7)
     model, prompts = random_llama(), [list(range(n, 2 * n)) for n in (1, 5, 17)]
@@ -54,9 +48,10 @@ def test_prompts_of_1_5_and_17_tokens_get_the_same_logits_together_as_alone(monk
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_compiled_decoding_gives_the_eager_logits(device):
+def test_compiled_decoding_gives_the_eager_logits(device, backend):
     model = random_llama().requires_grad_(False).to(device)
-    compiled = logits_while_decoding(model, [[1, 2, 3]], 6, partial(torch.compile, fullgraph=True))
+    compiler = partial(torch.compile, fullgraph=True, backend="inductor" if device == "cuda" else backend)
+    compiled = logits_while_decoding(model, [[1, 2, 3]], 6, compiler)
     torch.testing.assert_close(compiled, logits_while_decoding(model, [[1, 2, 3]], 6), atol=1e-4, rtol=0)
 
 

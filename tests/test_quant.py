@@ -1,6 +1,7 @@
 import copy
 import json
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -201,21 +202,19 @@ def test_each_mode_resumes_exactly_also_in_backward_and_recomputed(tmp_path, tex
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("mode", TRAINING)
-def test_a_block_compiles_without_a_graph_break(device, mode):
+def test_a_block_compiles_without_a_graph_break(device, mode, backend):
     convert(model := random_llama(n_layers=1).to(device), mode)
     x, weight = torch.arange(40, device=device)[None], model.layers[0].mlp.up_proj.weight
     eager = torch.autograd.grad(model(x).square().mean(), weight)[0]
     torch.compiler.reset()
-    model.layers[0].compile(
-        fullgraph=True, backend="inductor" if device == "cuda" or mode == "int8_mixed" else "aot_eager"
-    )
+    model.layers[0].compile(fullgraph=True, backend="inductor" if device == "cuda" else backend)
     assert distances(torch.autograd.grad(model(x).square().mean(), weight), [eager])[0] < 0.01
 
 
-def test_33_rows_on_two_ranks_gather_step_save_and_resume(tmp_path, text_file):
+def test_33_rows_on_two_ranks_gather_step_save_and_resume(tmp_path, text_file, exhaustive):
     base = {"model.ffn_dim": 33, "model.n_layers": 1, "train.sample_tokens": 2}
     cases = {mode: base | {"quant.mode": mode} for mode in TRAINING}
-    extra = {"optim.in_backward": True, "optim.name": "adamw8bit", "train.compile": True, "train.dtype": "mixed"}
+    extra = {"optim.in_backward": True, "optim.name": "adamw8bit", "train.compile": exhaustive, "train.dtype": "mixed"}
     cases |= {f"{mode}-all": settings | extra for mode, settings in cases.items()}
     jobs = [["run", tmp_path / f"{name}-whole", text_file, settings] for name, settings in cases.items()]
     jobs += [
@@ -250,9 +249,10 @@ def test_a_packed_bitnet_scores_as_in_training_at_an_eighth_of_the_size(tmp_path
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("tied", [False, True])
-def test_int8_decoding_stays_close_to_float_compiled_or_not(tmp_path, device, tied):
+def test_int8_decoding_stays_close_to_float_compiled_or_not(tmp_path, device, tied, backend):
     folder = save_model(model := random_llama(tie_embeddings=tied, n_layers=1), tmp_path / "m")
     small, exact = load_model(folder, device=device, quant="int8")[0], logits_while_decoding(model, [[1, 2, 3]], 3)
     assert small.head_weight.codes.dtype == torch.int8
-    for compiler in (None, torch.compile) if tied else (None,):
+    compiled = partial(torch.compile, backend="inductor" if device == "cuda" else backend)
+    for compiler in (None, compiled) if tied else (None,):
         assert 0 < distances([logits_while_decoding(small, [[1, 2, 3]], 3, compiler)], [exact])[0] < 0.05
