@@ -79,9 +79,12 @@ class Weights:
     is_bitnet: bool = False
 
     def __post_init__(self) -> None:
-        if self.config.n_layers > len(self.tensors):
+        if self.config.n_layers + getattr(self.config, "local_layers", 0) > len(self.tensors):
             raise ValueError(f"{self.folder}: its {len(self.tensors)} tensors are too few for its config's layers")
-        model = skeleton(self.config, torch.float32, torch.float32, "bitnet" if self.is_bitnet else "none")
+        try:
+            model = skeleton(self.config, torch.float32, torch.float32, "bitnet" if self.is_bitnet else "none")
+        except RuntimeError as error:
+            raise ValueError(f"{self.folder}: the sizes in its config cannot be right: {error}") from None
         wanted = {name: p.shape for name, p in model.named_parameters()}
         for name in wanted:
             if f"{name}_scale" in self.tensors and name in self.tensors:
@@ -170,15 +173,15 @@ def _adapter_in(folder: Path) -> Adapter:
 def check_adapter(adapter: Adapter, base: Weights) -> list[str]:
     """The layers that an adapter changes, after checking that it fits them."""
     if adapter.base_fingerprint not in (None, base.fingerprint()):
-        raise ValueError(f"{base.folder} is not the model that this adapter was trained on, which was {adapter.base}")
+        raise ValueError(f"{adapter.folder}: {base.folder} is not the model that this adapter was trained on")
     layers = list(dict.fromkeys(name.rpartition(".")[0] for name in adapter.tensors))
     for layer in layers:
         if f"{layer}.weight" not in base.tensors or not layer.endswith(("_proj", "lm_head")) or base.is_bitnet:
-            raise ValueError(f"the adapter's {layer} cannot be merged: {base.folder} has no such float matrix")
+            raise ValueError(f"{adapter.folder}: {layer} cannot be merged: {base.folder} has no such float matrix")
         rows, columns = base.tensors[f"{layer}.weight"].shape
         for name, shape in ((f"{layer}.lora_A", (adapter.rank, columns)), (f"{layer}.lora_B", (rows, adapter.rank))):
             if name not in adapter.tensors or adapter.tensors[name].shape != shape:
-                raise ValueError(f"the adapter's {name} is missing, or is not of the shape {list(shape)}")
+                raise ValueError(f"{adapter.folder}: {name} is missing, or is not of the shape {list(shape)}")
     return layers
 
 
@@ -186,7 +189,10 @@ def _merged(folder: Path) -> Weights:
     adapter = _adapter_in(folder)
     if not (base := adapter.base) or (Path(base).exists() and _locate(base).samefile(folder)):
         raise ValueError(f"{folder / ADAPTER_CONFIG}: set base_model_name_or_path to the model that this adapts")
-    weights = open_weights(base)
+    try:
+        weights = open_weights(base)
+    except (ValueError, OSError) as error:
+        raise ValueError(f"{folder / ADAPTER_CONFIG}: cannot open the base model that it names: {error}") from None
 
     def read(weight: Stored, layer: str) -> Tensor:
         a, b = (adapter.tensors[f"{layer}.lora_{part}"].read() for part in "AB")

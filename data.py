@@ -230,7 +230,7 @@ def _parquet_rows(path: Path, fields: list[str], progress: Progress) -> Rows:
                 number += 1
                 yield f"{path}: row {number}", row
             progress(path.stat().st_size * number // file.metadata.num_rows)
-    except (arrow.ArrowException, OSError) as error:
+    except (arrow.ArrowException, OSError, UnicodeDecodeError) as error:
         raise ValueError(f"{path}: this Parquet file is damaged ({error})") from None
 
 

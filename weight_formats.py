@@ -85,6 +85,14 @@ def setting(document: dict[str, Any], key: str, kind: Any, path: Path, default: 
     return kind(value)
 
 
+def _checked(kind: Any, path: Path, *sizes: Any, **more: Any) -> Any:
+    """A model's config, or its complaint with the name of the file."""
+    try:
+        return kind(*sizes, **more)
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from None
+
+
 def _load_pickle(path: Path) -> dict[str, Tensor]:
     try:
         tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
@@ -140,7 +148,9 @@ def config_from_json(document: dict[str, Any], path: Path) -> ModelConfig:
     if setting(document, "flatllama_version", int, path, VERSION) > VERSION:
         raise ValueError(f"{path} was written by a newer flatllama; upgrade to open it")
     if document.get("model_type") in ("flatllama_megabyte", "flatllama_megabyte_bitnet"):
-        return MegabyteConfig(*(setting(document, field.name, field.type, path) for field in fields(MegabyteConfig)))
+        return _checked(
+            MegabyteConfig, path, *(setting(document, f.name, f.type, path) for f in fields(MegabyteConfig))
+        )
     if document.get("model_type") not in ("llama", "flatllama_llama_bitnet"):
         raise ValueError(f"{path}: the architecture {document.get('model_type')!r} is not implemented, only 'llama'")
     rope = setting(document, "rope_parameters", dict, path, {}) or setting(document, "rope_scaling", dict, path, {})
@@ -154,10 +164,7 @@ def config_from_json(document: dict[str, Any], path: Path) -> ModelConfig:
     values = {ours: setting(document, key, kinds[ours], path, HF_DEFAULTS.get(key)) for ours, key in HF_KEYS.items()}
     if rope_type == "llama3":
         values["rope_scaling"] = RopeScaling(*(setting(rope, f.name, f.type, path) for f in fields(RopeScaling)))
-    try:
-        return LlamaConfig(**values)
-    except ValueError as error:
-        raise ValueError(f"{path}: {error}") from None
+    return _checked(LlamaConfig, path, **values)
 
 
 def hugging_face_tensors(folder: Path) -> dict[str, Stored]:
@@ -193,6 +200,7 @@ PEFT_KNOWN = {
 class Adapter:
     """A LoRA adapter, with its tensors under the names of lora.py."""
 
+    folder: Path
     base: str
     rank: int
     alpha: float
@@ -229,7 +237,8 @@ def read_adapter(folder: Path, tensors: dict[str, Stored] | None = None) -> Adap
     ours = read_json(folder / OUR_ADAPTER_FILE) if (folder / OUR_ADAPTER_FILE).exists() else {}
     if setting(ours, "version", int, folder / OUR_ADAPTER_FILE, VERSION) > VERSION:
         raise ValueError(f"{folder} was written by a newer flatllama; upgrade to open it")
-    return Adapter(get("base_model_name_or_path", str, default=""), rank, alpha, tensors, ours.get("base_fingerprint"))
+    base = get("base_model_name_or_path", str, default="")
+    return Adapter(folder, base, rank, alpha, tensors, ours.get("base_fingerprint"))
 
 
 # Meta.
@@ -249,8 +258,8 @@ def _meta_config(path: Path, embedding_rows: int) -> LlamaConfig:
     is_small_llama32 = is_scaled and (dim, n_layers) in ((2048, 16), (3072, 28))
     is_llama1 = eps == 1e-6 or (dim == 8192 and "n_kv_heads" not in params)
     context = 131072 if is_scaled else 8192 if theta > 10_000 else 2048 if is_llama1 else 4096
-    return LlamaConfig(
-        embedding_rows if params.get("vocab_size", -1) == -1 else get("vocab_size", int),
+    return _checked(
+        LlamaConfig, path, embedding_rows if params.get("vocab_size", -1) == -1 else get("vocab_size", int),
         dim, n_layers, get("n_heads", int), get("n_kv_heads", int, default=0), multiple * math.ceil(ffn_dim / multiple),
         max_seq_len=get("max_seq_len", int, default=context), rope_theta=theta, norm_eps=eps,
         rope_scaling=RopeScaling(32 if is_small_llama32 else 8) if is_scaled else None, tie_embeddings=is_small_llama32,

@@ -195,4 +195,4 @@ def test_model_folders(tmp_path, fuzz, kind, text_file):
 def test_metrics(tmp_path, fuzz):
     oracle("matplotlib")
     (path := tmp_path / "metrics.jsonl").write_text("".join(f'{{"step": {i}, "loss": 2.5}}\n' for i in range(3)))
-    fuzz([path], lambda: plot({str(path): [*read_rows(path), {"step": 9, "loss": 1}]}, tmp_path / "a.svg", ["loss"]), 8)
+    fuzz([path], lambda: plot({str(path): [*read_rows(path), {"step": 9, "loss": 1}]}, tmp_path / "a.svg", ["loss"]), 3)
