@@ -49,11 +49,8 @@ def theirs(path: str, private: bool) -> Work:
 
     data, steps = load_examples([path], open_weights(MODEL).tokenizer, 512, ("question", "answer")), count(1)
     base = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32, use_cache=False)
-    model = (
-        peft.get_peft_model(base, peft.LoraConfig(r=8, lora_alpha=16, target_modules=list(PROJECTIONS)))
-        .to(DEVICE)
-        .train()
-    )
+    adapters = peft.LoraConfig(r=8, lora_alpha=16, target_modules=list(PROJECTIONS))
+    model = peft.get_peft_model(base, adapters).to(DEVICE).train()
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], 1e-4, fused=True)
     if private:
         model = opacus.GradSampleModule(model)
@@ -78,7 +75,7 @@ def main(path: str) -> None:
         "PEFT with Opacus": partial(theirs, path, True),
         "flatllama, private": partial(ours, path, {"privacy.noise_multiplier": 1}),
     }
-    results = race(contenders, rounds=4, seconds=0)
+    results = race(contenders, rounds=3, seconds=0)
     bases = {name: results[name] for name in ("transformers with PEFT", "flatllama, unpacked", "PEFT with Opacus")}
     table(
         ["", "examples/s", "peak MB", *(f"against {name}" for name in bases)],

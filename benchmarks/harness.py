@@ -66,11 +66,13 @@ def race(contenders: dict[str, Callable[[], Work]], rounds: int = 5, seconds: fl
         pipes[name].send(0)
         pipes[name].recv()
         results[name] = Result(time.perf_counter() - started)
+        print(f"{name} took {results[name].warm_up_s:.0f} s to warm up", flush=True)
     for _ in range(rounds):
         for name, pipe in pipes.items():
             pipe.send(seconds)
             rate, results[name].memory_mb = pipe.recv()
             results[name].rates.append(rate)
+            print(f"{name}: {rate:.4g} a second", file=sys.stderr)
     for pipe in pipes.values():
         pipe.send(None)
     for child in context.active_children():

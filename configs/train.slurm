@@ -10,6 +10,7 @@
 #SBATCH --open-mode=append
 set -euo pipefail
 source .venv/bin/activate
+export TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1  # or restarted workers may dial the addresses of dead ones
 head=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
 
 # One torchrun on each node. If a worker dies, they start all the workers again, and the run resumes.

@@ -32,15 +32,16 @@ def test_two_nodes_resume_after_a_worker_is_killed(tmp_path, text_file):
         port = server.getsockname()[1]
     launch = f"-m torch.distributed.run --nnodes 2 --nproc_per_node 1 --max_restarts 3 --rdzv_backend c10d --rdzv_id 1 --rdzv_endpoint 127.0.0.1:{port} --local_addr 127.0.0.1"  # noqa: E501
     arguments = [sys.executable, *launch.split(), ROOT / "train.py", *flags(tmp_path / "run", text_file, settings)]
+    environment = os.environ | {"OMP_NUM_THREADS": "1", "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
     with (tmp_path / "log").open("w") as log:
-        agents = [subprocess.Popen(arguments, stderr=log, env=os.environ | {"OMP_NUM_THREADS": "1"}) for _ in "ab"]
+        agents = [subprocess.Popen(arguments, stderr=log, env=environment) for _ in "ab"]
     try:
         while len(rows_of(tmp_path / "run")) < 8:
             assert all(agent.poll() is None for agent in agents), (tmp_path / "log").read_text()
             time.sleep(0.01)
         (worker,) = Path(f"/proc/{agents[1].pid}/task/{agents[1].pid}/children").read_text().split()
         os.kill(int(worker), signal.SIGKILL)
-        assert [agent.wait(300) for agent in agents] == [0, 0], (tmp_path / "log").read_text()
+        assert [agent.wait(150) for agent in agents] == [0, 0], (tmp_path / "log").read_text()
     finally:
         for agent in agents:
             agent.terminate()
