@@ -1,6 +1,7 @@
-"""What the commands share: how they end on a mistake, and how they are told which model to load."""
+"""What the commands share: the arguments that name a model, what they may print, and how they end on a mistake."""
 
 import os
+import re
 import sys
 import time
 from argparse import ArgumentParser
@@ -21,6 +22,11 @@ def add_model_arguments(parser: ArgumentParser) -> None:
 def command(name: str) -> str:
     """What this user would type to run a command: in a checkout, or with flatllama installed."""
     return f"flatllama {name}" if sys.argv[0].startswith("flatllama ") else f"python {name}.py"
+
+
+def printable(text: str) -> str:
+    """A model can write anything, so keep the characters that command a terminal away from one."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "\ufffd", text)
 
 
 @contextmanager

@@ -165,6 +165,15 @@ class Config:
     lora: LoraSettings = field(default_factory=LoraSettings)
     privacy: PrivacySettings = field(default_factory=PrivacySettings)
 
+    @property
+    def has_lora(self) -> bool:
+        return bool(self.lora.rank or self.lora.init)
+
+    def rows_at_once(self, ranks: int) -> int:
+        """The rows of a micro-batch. Without adapters, a private run takes one example at a time."""
+        share = math.ceil(self.train.batch_size / ranks)
+        return 1 if self.privacy.is_on and not self.has_lora else min(self.train.micro_batch_size or share, share)
+
     def shard_count(self, ranks: int) -> int:
         """How many ranks share one copy of the model. Clipping needs whole gradients, so a private run replicates."""
         return 1 if self.privacy.is_on else self.train.shard_size or ranks
@@ -334,7 +343,7 @@ def resolve(config: Config, ranks: int) -> None:
     lora, is_private = config.lora, config.privacy.is_on
     if lora.rank and not lora.init:
         lora.alpha, lora.targets = lora.alpha or 2.0 * lora.rank, lora.targets or list(PROJECTIONS)
-    if (lora.rank or lora.init) and quant.mode == "int8_weights" and quant.matmuls is None:
+    if config.has_lora and quant.mode == "int8_weights" and quant.matmuls is None:
         quant.matmuls = []  # a pretrained model's activations have outliers, and its frozen weights gain little
     if data.val_fraction is None:
         data.val_fraction = 0.0 if data.val or is_private else 0.05
@@ -358,7 +367,7 @@ def resolve(config: Config, ranks: int) -> None:
         (quant.mode == "bitnet" and "output" not in quant.in_int8, "a BitNet needs output in quant.matmuls"),
         (bool(data.prompt_field) != bool(data.response_field), "set both data.prompt_field and data.response_field"),
         (data.raw and data.prompt_field, "data.raw reads no fields; remove data.prompt_field"),
-        ((lora.rank or lora.init) and not config.model.init, "LoRA adapts a trained model; set model.init"),
+        (config.has_lora and not config.model.init, "LoRA adapts a trained model; set model.init"),
         (unknown_targets, f"lora.targets are among {', '.join(PROJECTIONS)}, not {', '.join(unknown_targets)}"),
         (not is_private and config.privacy != PrivacySettings(), "privacy is off until privacy.epsilon is set"),
         (len(optim.betas) != 2, "optim.betas must be two numbers"),
@@ -384,9 +393,9 @@ def features(config: Config, ranks: int) -> set[str]:
         "train.shard_size": train.shard_size > 1,
         "sophia": optim.name == "sophia",
         "bitnet": config.quant.mode == "bitnet",
-        "an int8 weight gradient": "weight_grad" in config.quant.in_int8 and not (config.lora.rank or config.lora.init),
+        "an int8 weight gradient": "weight_grad" in config.quant.in_int8 and not config.has_lora,
         "megabyte": config.model.arch == "megabyte" or (config.model.preset or "").startswith("megabyte"),
-        "LoRA": config.lora.rank or config.lora.init,
+        "LoRA": config.has_lora,
         "privacy": config.privacy.is_on,
         "data.val_fraction": config.data.val_fraction,
         "data.pack": config.data.pack,
@@ -426,7 +435,8 @@ def model_config(config: Config, tokens: int, initial: ModelConfig | None) -> Mo
         if preset := PRESETS.get(config.model.preset or ""):
             if (preset.dim, preset.n_layers, preset.ffn_dim) != (initial.dim, initial.n_layers, initial.ffn_dim):
                 raise ValueError(f"model.init is not of the shape {config.model.preset}; remove model.preset")
-        for name in changes.keys() - {"rope_theta", "max_seq_len" if shape.arch == "llama" else ""}:
+        free = {"rope_theta", "max_seq_len"} if shape.arch == "llama" else {"rope_theta"}
+        for name in changes.keys() - (set() if config.has_lora else free):  # an adapter could not record a change
             if changes[name] != getattr(initial, name):
                 raise ValueError(f"model.{name} is {getattr(initial, name)} in model.init and cannot change; remove it")
     else:

@@ -3,7 +3,6 @@
 import base64
 import json
 from collections import defaultdict
-from functools import lru_cache
 from typing import Any
 
 from tokenizer import BYTE_TO_CHAR, LLAMA3_SPLIT, ByteTokenizer, SentencePiece, Tokenizer
@@ -118,7 +117,6 @@ def _tokenizer_json(tokenizer: Tokenizer, bos: str) -> dict[str, Any]:
     return {"version": "1.0", **spec}
 
 
-@lru_cache(maxsize=1)  # every checkpoint of a run holds the same files
 def tokenizer_files(tokenizer: Tokenizer) -> dict[str, bytes]:
     """File name -> content. What the tokenizer came with passes through, and what it lacks is written."""
     names: dict[int | None, str] = {i: name for name, i in tokenizer.special.items()}

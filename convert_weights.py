@@ -44,9 +44,9 @@ from weight_formats import (
     config_from_json,
     config_to_json,
     hugging_face_tensors,
-    meta_model,
     read_adapter,
     read_json,
+    read_meta_folder,
 )
 
 SHARD_BYTES = 2 * 2**30
@@ -101,9 +101,6 @@ class Weights:
         self.tensors = {name: self.tensors[name] for name in wanted}
 
     def read(self, name: str) -> Tensor:
-        if name not in self.tensors and name.endswith("_proj.norm.weight"):  # a BitNet is starting from a Llama
-            former, width = quant.former_norm(name), self.tensors[name.replace("norm.", "")].shape[1]
-            return self.read(former) if former else torch.ones(width)
         return self.tensors[name].read()
 
     @property
@@ -218,7 +215,7 @@ def open_weights(source: str | Path) -> Weights:
         tensors = (_checkpoint_tensors if (folder / checkpoint.MANIFEST).exists() else hugging_face_tensors)(folder)
         return Weights(folder, config, tensors, is_bitnet=document["model_type"].endswith("_bitnet"))
     if (folder / "params.json").exists():
-        return Weights(folder, *meta_model(folder))
+        return Weights(folder, *read_meta_folder(folder))
     raise ValueError(f"{source}: expected a folder with a config.json, a params.json or a run's checkpoints")
 
 
@@ -348,10 +345,10 @@ def export(
     write_folder(folder, files, tensors(), shard_bytes, overwrite)
 
 
-def adapter_files(base: str, weights: Weights, tokenizer: Tokenizer, *shape: Any) -> dict[str, bytes]:
-    """Everything in an adapter's folder but its tensors. `shape` is the rank, alpha, dropout and targets."""
+def adapter_files(base: str, weights: Weights, tokenizer: Tokenizer, settings: dict[str, Any]) -> dict[str, bytes]:
+    """Everything in an adapter's folder but its tensors. `settings` are those of a run's [lora]."""
     base = str(Path(base).expanduser().resolve()) if Path(base).expanduser().exists() else base
-    theirs, ours = adapter_to_json(base, *shape), {"version": VERSION, "base_fingerprint": weights.fingerprint()}
+    theirs, ours = adapter_to_json(base, settings), {"version": VERSION, "base_fingerprint": weights.fingerprint()}
     return tokenizer_files(tokenizer) | {ADAPTER_CONFIG: as_json(theirs), OUR_ADAPTER_FILE: as_json(ours)}
 
 

@@ -24,6 +24,7 @@ import zlib
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
 from itertools import chain
@@ -384,18 +385,18 @@ def _write_cache(folder: Path, files: list[Path], tokenizer: Tokenizer, seq_len:
     return any_ids
 
 
-def _open_cache(folder: Path, seq_len: int) -> "Corpus | None":
-    try:
-        meta = json.loads((folder / "meta.json").read_bytes())
-        if any((folder / name).stat().st_size != size for name, size in meta["sizes"].items()):
-            return None
-        stream, rows = (
-            np.memmap(folder / name, meta["dtype"], "r") if meta["sizes"][name] else np.empty(0, meta["dtype"])
-            for name in ("stream.bin", "rows.bin")
-        )
-        return Corpus(stream, rows.reshape(-1, seq_len + 1), seq_len, meta["fingerprint"])
-    except (OSError, ValueError, KeyError):
-        return None
+def _open_cache(folders: list[Path], seq_len: int) -> "Corpus | None":
+    """The first of these that is whole."""
+    for folder in folders:
+        with suppress(OSError, ValueError, KeyError):
+            meta = json.loads((folder / "meta.json").read_bytes())
+            if all((folder / name).stat().st_size == size for name, size in meta["sizes"].items()):
+                stream, rows = (
+                    np.memmap(folder / name, meta["dtype"], "r") if meta["sizes"][name] else np.empty(0, meta["dtype"])
+                    for name in ("stream.bin", "rows.bin")
+                )
+                return Corpus(stream, rows.reshape(-1, seq_len + 1), seq_len, meta["fingerprint"])
+    return None
 
 
 def load_corpus(
@@ -414,7 +415,7 @@ def load_corpus(
     state = _short_hash([(s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in map(os.stat, files)])
     general, specific = root / f"{recipe}-{state}", root / f"{recipe}-{state}-{seq_len}"
     with FileLock(root / f"{recipe}.lock"):  # of several processes, one tokenizes and the others wait
-        while (corpus := _open_cache(general, seq_len) or _open_cache(specific, seq_len)) is None:
+        if (corpus := _open_cache([general, specific], seq_len)) is None:
             for old in root.glob(f"{recipe}-*"):  # outdated, damaged, or left by a killed process
                 shutil.rmtree(old)
             (partial := root / f"{recipe}-partial").mkdir()
@@ -422,6 +423,8 @@ def load_corpus(
                 partial.rename(specific if _write_cache(partial, files, tokenizer, seq_len, text_field) else general)
             finally:
                 shutil.rmtree(partial, ignore_errors=True)
+            if (corpus := _open_cache([general, specific], seq_len)) is None:
+                raise OSError(f"the tokens in {root} cannot be mapped into memory; set data.cache_dir to another disk")
     if corpus.token_count == 0:
         raise ValueError(f"{', '.join(sources)}: there is no text in {'these files' if files[1:] else 'this file'}")
     return corpus
@@ -442,9 +445,6 @@ class Corpus:
     rows: np.ndarray  # (rows, seq_len + 1): windows that came ready-made
     seq_len: int
     fingerprint: str  # of the tokens themselves, so that moving or touching the files changes nothing
-
-    def __bool__(self) -> bool:
-        return True  # an empty corpus is still a corpus
 
     def __len__(self) -> int:
         return len(self.rows) + math.ceil(max(0, len(self.stream) - 1) / self.seq_len)

@@ -68,8 +68,8 @@ def main() -> None:
         if not 1 <= seq_len <= context:
             raise ValueError(f"--seq_len must be from 1 to this model's context, which is {context:,}")
         fields = tuple(filter(None, (args.prompt_field, args.response_field)))
-        if len(fields) == 1:
-            raise ValueError("give both --prompt_field and --response_field")
+        if len(fields) == 1 or (fields and args.raw):
+            raise ValueError("give both --prompt_field and --response_field, or neither; --raw reads no fields")
         data: Corpus | Examples
         if not args.raw and holds_examples(args.data, fields, args.text_field):
             data = load_examples(args.data, tokenizer, seq_len, fields)

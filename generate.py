@@ -9,7 +9,6 @@ From Python, with any model in memory: `generate(model, tokenizer, "Once upon a 
 import argparse
 import json
 import os
-import re
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -21,7 +20,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cli import add_model_arguments, clear_errors
+from cli import add_model_arguments, clear_errors, printable
 from convert_weights import load_model
 from data import read_documents
 from hardware import Compiler, find_compiler, tune_malloc
@@ -153,6 +152,17 @@ class Continuation:
         return self.text[start : self.shown].encode("latin-1") if self.is_raw else self.text[start : self.shown]
 
 
+def encode_prompt(tokenizer: Tokenizer, prompt: Prompt) -> list[int]:
+    if isinstance(prompt, bytes):
+        if not isinstance(tokenizer, ByteTokenizer):
+            raise ValueError("raw bytes need a model with the bytes tokenizer")
+        return list(prompt) or [tokenizer.start_id]
+    if not isinstance(prompt, str):
+        return tokenizer.encode_chat(prompt)[0]
+    ids = tokenizer.encode(prompt)
+    return ids if ids and tokenizer.bos_id is None else [tokenizer.start_id, *ids]
+
+
 def generate(
     model: Model, tokenizer: Tokenizer, prompts: str | bytes | Sequence[Prompt], max_new_tokens: int = 256,
     temperature: float = 0.8, top_k: int = 0, top_p: float = 1.0, seed: int | None = None,
@@ -172,19 +182,11 @@ def generate(
     generator = torch.Generator(next(model.parameters()).device)
     generator.seed() if seed is None else generator.manual_seed(seed % 2**63)
 
-    def encode(prompt: Prompt) -> list[int]:
-        if isinstance(prompt, bytes):
-            if not isinstance(tokenizer, ByteTokenizer):
-                raise ValueError("raw bytes need a model with the bytes tokenizer")
-            return list(prompt) or [tokenizer.start_id]
-        if not isinstance(prompt, str):
-            return tokenizer.encode_chat(prompt)[0]
-        return [tokenizer.start_id] * (tokenizer.bos_id is not None) + tokenizer.encode(prompt) or [tokenizer.start_id]
-
     def choose(logits: Tensor) -> Tensor:  # ids beyond the tokenizer's only pad the vocabulary
         return pick(logits[:, : tokenizer.vocab_size], temperature, top_k, top_p, generator)
 
-    for step, tokens in enumerate(stream_tokens(model, list(map(encode, rows)), max_new_tokens, choose, compiler), 1):
+    ids = [encode_prompt(tokenizer, prompt) for prompt in rows]
+    for step, tokens in enumerate(stream_tokens(model, ids, max_new_tokens, choose, compiler), 1):
         for i, (answer, token) in enumerate(zip(answers, tokens, strict=True)):
             if not answer.done:
                 text = answer.add(token, is_last=step == max_new_tokens)
@@ -193,11 +195,6 @@ def generate(
         if all(answer.done for answer in answers):
             break
     return answers[0].result() if isinstance(prompts, str | bytes) else [answer.result() for answer in answers]
-
-
-def printable(text: str) -> str:
-    """A model can write anything, so keep the characters that command a terminal away from one."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "\ufffd", text)
 
 
 def _read_prompts(path: str) -> list[str]:
@@ -210,7 +207,7 @@ def _read_prompts(path: str) -> list[str]:
     return prompts
 
 
-def _turns() -> Iterator[str]:
+def _typed_turns() -> Iterator[str]:
     while True:
         print("> " * sys.stdin.isatty(), end="", file=sys.stderr, flush=True)
         if not (line := sys.stdin.buffer.readline()):
@@ -290,7 +287,7 @@ def main() -> None:
                 print("Type a prompt, and end it with Ctrl-D.", file=sys.stderr)
             answer([decode_text(sys.stdin.buffer.read(), "stdin").replace("\r\n", "\n")])
         else:
-            for turn in _turns():
+            for turn in _typed_turns():
                 first, asked = int(args.system is not None), {"role": "user", "content": turn}
                 while history[first:] and len(tokenizer.encode_chat([*history, asked])[0]) > model.config.max_seq_len:
                     print("note: the context is full, so the oldest exchange is forgotten", file=sys.stderr)

@@ -9,6 +9,7 @@ from config import Config, model_config
 from convert_weights import Weights, check_adapter, open_adapter, open_config, open_weights
 from data import Corpus, find_files, load_corpus
 from examples import Examples, holds_examples, load_examples
+from generate import Prompt, encode_prompt
 from model import PRESETS, ModelConfig
 from privacy import epsilon_for, noise_for
 from tokenizer import Tokenizer, load_tokenizer
@@ -25,6 +26,7 @@ class Inputs:
     train: Data
     val: Data
     steps: int
+    prompt: Prompt = ""  # for samples: a text, or a conversation
     adapter: Adapter | None = None  # to continue from
 
     def identity(self) -> dict[str, Any]:
@@ -46,17 +48,19 @@ def open_inputs(config: Config) -> Inputs:
         raise ValueError("data.tokenizer is not the one that model.init was trained with; set it to auto")
     tokenizer = tokenizer or (initial.tokenizer if initial else load_tokenizer("bytes"))
     shape = model_config(config, tokenizer.vocab_size, initial.config if initial else None)
-    prompt_length = len(tokenizer.encode(settings.sample_prompt)) + (tokenizer.bos_id is not None)
-    if settings.sample_tokens and prompt_length > shape.max_seq_len:
-        raise ValueError(f"train.sample_prompt is longer than the model's context of {shape.max_seq_len} tokens")
     train, val = load_data(config, tokenizer, shape)
+    is_chat = isinstance(train, Examples) and tokenizer.chat_format is not None
+    question = [{"role": "user", "content": settings.sample_prompt.strip() or "Hello!"}]
+    prompt: Prompt = question if is_chat else settings.sample_prompt
+    if settings.sample_tokens and len(encode_prompt(tokenizer, prompt)) > shape.max_seq_len:
+        raise ValueError(f"train.sample_prompt is longer than the model's context of {shape.max_seq_len} tokens")
     steps = settings.steps or math.ceil((settings.epochs or 1) * len(train) / settings.batch_size)
     if config.privacy.is_on:
         settle_noise(config, settings.batch_size / len(train), steps)
     if adapter := settle_adapter(config):
         assert initial
         check_adapter(adapter, initial)
-    return Inputs(initial, tokenizer, shape, train, val, steps, adapter)
+    return Inputs(initial, tokenizer, shape, train, val, steps, prompt, adapter)
 
 
 def settle_noise(config: Config, rate: float, steps: int) -> None:

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from config import Config
 from loss import LOGITS_PER_CHUNK
-from model import Model, blocks_of
+from model import Block, Llama, Model, blocks_of
 from optim import create_state, local, parameter_groups
 
 MB = 2**20
@@ -35,22 +35,36 @@ def _state_bytes(group: dict[str, Any], make_optimizer: MakeOptimizer) -> float:
     return total
 
 
+def _kept_per_token(block: Block, is_compiled: bool) -> int:
+    """Values kept for backward: the input, attention's result and the projections', and in eager mode more."""
+    q, k, up = block.self_attn.q_proj, block.self_attn.k_proj, block.mlp.up_proj
+    kept = 2 * (q.in_features + q.out_features + k.out_features + up.out_features)
+    return kept if is_compiled else kept + 4 * q.in_features + 2 * up.out_features
+
+
+def _block_tokens(model: Model, seq_len: int) -> dict[Any, int]:
+    """Each block, and the number of tokens that it sees for one sequence."""
+    if isinstance(model, Llama):
+        return dict.fromkeys(model.layers, seq_len)
+    size, patches = model.config.patch_size, seq_len // model.config.patch_size + 1
+    return dict.fromkeys(model.global_model.layers, patches) | dict.fromkeys(model.local_model.layers, patches * size)
+
+
 def estimate(
     config: Config, model: Model, device: torch.device, ranks: int, make_optimizer: MakeOptimizer
 ) -> dict[str, float]:
     """Bytes on one rank, by purpose, for a model on the meta device. "peak" is less than their sum."""
     settings, width = config.train, model.compute_dtype.itemsize
     shards, groups = config.shard_count(ranks), parameter_groups(model, config.optim.weight_decay)
-    share = math.ceil(settings.batch_size / ranks)
-    rows = min(settings.micro_batch_size or share, share)
+    rows, share = config.rows_at_once(ranks), math.ceil(settings.batch_size / ranks)
     blocks = blocks_of(model)
     largest_block = max(sum(p.numel() for p in block.parameters()) for block in blocks)
     outside_blocks = sum(p.numel() for name, p in model.named_parameters() if "layers." not in name)
     head = model.head_weight
 
     # What a block keeps for backward. Compiled, that is its input and the results of its matmuls and attention.
-    tokens = {block: count * rows * width for block, count in model.block_tokens(config.data.seq_len).items()}
-    kept = {block: tokens[block] * block.kept_per_token(settings.compile is not False) for block in blocks}
+    tokens = {block: count * rows * width for block, count in _block_tokens(model, config.data.seq_len).items()}
+    kept = {block: tokens[block] * _kept_per_token(block, settings.compile is not False) for block in blocks}
     inputs = sum(tokens[block] * block.self_attn.q_proj.in_features for block in blocks)
     one_block = max(kept.values())  # backward needs as much again, for the block that it is in
     activations = one_block + (inputs + one_block if settings.activation_checkpointing else sum(kept.values()))
@@ -63,7 +77,6 @@ def estimate(
     trained = [p.numel() * p.itemsize for group in groups for p in group["params"]]
     gradients = max(trained) * (1 + model.config.tie_embeddings) if config.optim.in_backward else sum(trained) / shards
     if config.privacy.is_on:  # the clipped sum in fp32, and for LoRA a gradient for each example
-        rows = rows if config.lora.rank else 1
         gradients = gradients * rows + 4 * sum(p.numel() for group in groups for p in group["params"])
     state = sum(_state_bytes(group, make_optimizer) for group in groups) / shards
     is_paged = "paged" in config.optim.name.lower() and device.type == "cuda"
@@ -100,7 +113,7 @@ def advice_when_out(config: Config, ranks: int = 1) -> Iterator[None]:
         if isinstance(error, RuntimeError) and not any(s in str(error) for s in ("out of memory", "allocate memory")):
             raise
         train, optim = config.train, config.optim
-        rows = train.batch_size if optim.in_backward else train.micro_batch_size or math.ceil(train.batch_size / ranks)
+        rows = train.batch_size if optim.in_backward else config.rows_at_once(ranks)
         may_step_in_backward = not config.privacy.is_on and not train.micro_batch_size
         remedies = {
             f"--train.{'batch' if optim.in_backward else 'micro_batch'}_size {rows // 2}": rows > 1,

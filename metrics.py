@@ -34,7 +34,7 @@ def check_extras(tensorboard: bool, wandb_project: str) -> None:
             require(package, package)
 
 
-def read_rows(path: Path) -> list[dict[str, Any]]:
+def read_metrics(path: Path) -> list[dict[str, Any]]:
     """The rows of a metrics.jsonl, without the half line that a killed run may leave."""
     rows = []
     for line in path.read_bytes().splitlines():
@@ -57,7 +57,7 @@ class Metrics(ExitStack):
         if folder:
             # What a resumed run logged after its checkpoint is about to be logged again.
             path = folder / "metrics.jsonl"
-            kept = [row for row in read_rows(path) if row["step"] <= first_step] if path.exists() else []
+            kept = [row for row in read_metrics(path) if row["step"] <= first_step] if path.exists() else []
             path.with_suffix(".partial").write_text("".join(json.dumps(row) + "\n" for row in kept))
             self.file = self.enter_context(path.with_suffix(".partial").replace(path).open("a", buffering=1))
         if folder and tensorboard:

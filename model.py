@@ -279,11 +279,10 @@ class Block(nn.Module):
         x = x + self.self_attn(self.input_layernorm(x), places, cache)
         return x + self.mlp(self.post_attention_layernorm(x))
 
-    def kept_per_token(self, is_compiled: bool) -> int:
-        """Values kept for backward: the input, attention's result and the projections', and in eager mode more."""
-        q, k, up = self.self_attn.q_proj, self.self_attn.k_proj, self.mlp.up_proj
-        kept = 2 * (q.in_features + q.out_features + k.out_features + up.out_features)
-        return kept if is_compiled else kept + 4 * q.in_features + 2 * up.out_features
+
+def matmul_flops(weight: Tensor) -> int:
+    """For one token: 2 a weight in each of the output, the input's gradient and, if it trains, its own gradient."""
+    return (6 if weight.requires_grad else 4) * weight.numel()
 
 
 Head = Callable[[Tensor, Tensor], Tensor]
@@ -314,9 +313,9 @@ class Transformer(nn.Module):
         return self.norm(x)
 
     def block_flops(self, length: int) -> int:
-        """For one token, forward and backward, as in PaLM's MFU (arXiv 2204.02311): 6 a weight, plus attention."""
-        c, weights = self.config, sum(p.numel() for p in self.layers.parameters() if p.ndim == 2)
-        return 6 * weights + 12 * c.n_layers * c.n_heads * c.head_dim * length
+        """For one token, forward and backward, as in PaLM's MFU (arXiv 2204.02311)."""
+        c, matrices = self.config, [p for p in self.layers.parameters() if p.ndim == 2]
+        return sum(map(matmul_flops, matrices)) + 12 * c.n_layers * c.n_heads * c.head_dim * length
 
 
 class Llama(Transformer):
@@ -344,12 +343,8 @@ class Llama(Transformer):
     def new_cache(self, padding: Tensor, capacity: int) -> KVCache:
         return KVCache(self.config, padding, capacity, self.compute_dtype)
 
-    def block_tokens(self, seq_len: int) -> dict[Any, int]:
-        """Each block, and the number of tokens that it sees for one sequence."""
-        return dict.fromkeys(self.layers, seq_len)
-
     def flops_per_token(self, seq_len: int) -> float:
-        return self.block_flops(seq_len) + 6 * self.head_weight.numel()
+        return self.block_flops(seq_len) + matmul_flops(self.head_weight)
 
 
 @dataclass
@@ -434,15 +429,11 @@ class Megabyte(nn.Module):
         local_cache = KVCache(self.local_model.config, padding * 0, size, self.compute_dtype)
         return PatchCache(global_cache, local_cache, empty, empty)
 
-    def block_tokens(self, seq_len: int) -> dict[Any, int]:
-        size, patches = self.config.patch_size, seq_len // self.config.patch_size + 1
-        return dict.fromkeys(self.global_model.layers, patches) | dict.fromkeys(self.local_model.layers, patches * size)
-
     def flops_per_token(self, seq_len: int) -> float:
         size, patches = self.config.patch_size, seq_len // self.config.patch_size + 1
-        per_byte = self.local_model.block_flops(size) + 6 * self.slice_proj.weight.numel()
+        per_byte = self.local_model.block_flops(size) + matmul_flops(self.slice_proj.weight)
         per_patch = self.global_model.block_flops(patches) + size * per_byte
-        return patches * per_patch / seq_len + 6 * self.head_weight.numel()
+        return patches * per_patch / seq_len + matmul_flops(self.head_weight)
 
 
 Model = Llama | Megabyte

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from metrics import read_rows, require
+from metrics import read_metrics, require
 
 
 def _is_number(value: Any) -> bool:
@@ -39,7 +39,7 @@ def main() -> None:
     args = parser.parse_args()
     try:
         files = [path / "metrics.jsonl" if path.is_dir() else path for path in args.runs]
-        plot({str(file).removesuffix("/metrics.jsonl"): read_rows(file) for file in files}, args.out, args.keys)
+        plot({str(file).removesuffix("/metrics.jsonl"): read_metrics(file) for file in files}, args.out, args.keys)
     except (ValueError, OSError) as error:
         parser.exit(2, f"error: {error}\n")
     print(f"Wrote {args.out}", file=sys.stderr)

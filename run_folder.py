@@ -17,7 +17,6 @@ import checkpoint
 from cli import command
 from config import HEADER, Config, show
 from convert_weights import adapter_files, export, export_adapter, model_files, open_adapter, open_weights
-from examples import Examples
 from inputs import Inputs
 
 # With another value for one of these, the saved step or the saved state would mean something else.
@@ -53,12 +52,12 @@ class RunFolder:
     def __init__(self, config: Config, inputs: Inputs, dtype: torch.dtype) -> None:
         self.config, self.path = config, Path(config.train.out_dir or "").expanduser()
         self.result = self.path / ("adapter" if config.lora.rank else "model")
-        self.is_chat = isinstance(inputs.train, Examples)
+        self.is_chat = isinstance(inputs.prompt, list)
         # These make each checkpoint a model of its own.
-        self.files = model_files(inputs.shape, inputs.tokenizer, dtype, config.quant.mode == "bitnet")
-        if (lora := config.lora).rank and inputs.initial:
-            shape = lora.rank, lora.alpha, lora.dropout, lora.targets
-            self.files = adapter_files(config.model.init, inputs.initial, inputs.tokenizer, *shape)
+        if config.lora.rank and inputs.initial:
+            self.files = adapter_files(config.model.init, inputs.initial, inputs.tokenizer, vars(config.lora))
+        else:
+            self.files = model_files(inputs.shape, inputs.tokenizer, dtype, config.quant.mode == "bitnet")
         self.identity = {key: config.flat()[key] for key in FIXED_KEYS} | inputs.identity()
         self.identity["the dtype that the weights are stored in"] = str(dtype)
         checkpoint.check_shared(self.path)

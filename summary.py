@@ -4,8 +4,8 @@ from typing import TYPE_CHECKING
 
 import hardware
 import quant
+from cli import printable
 from examples import Examples
-from generate import printable
 
 if TYPE_CHECKING:
     from train import Run

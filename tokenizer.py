@@ -13,6 +13,7 @@ Text never becomes a control token, whatever it spells. Control ids come only fr
 import argparse
 import base64
 import codecs
+import glob
 import gzip
 import hashlib
 import io
@@ -20,6 +21,7 @@ import itertools
 import json
 import re
 import sys
+import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -419,9 +421,13 @@ def decode_text(content: bytes, name: object) -> str:
 
 def _read_texts(paths: list[Path]) -> Iterator[str]:
     """Plain text and JSONL, gzipped or not. For the other formats, give `data.read_documents` to `train_bpe`."""
-    for path in (file for p in paths for file in (sorted(p.rglob("[!.]*")) if p.is_dir() else [p])):
-        content = b"" if path.is_dir() else path.read_bytes()
-        text = decode_text(gzip.decompress(content) if content.startswith(b"\x1f\x8b") else content, path)
+    inside = (sorted(glob.glob(f"{glob.escape(str(p))}/**", recursive=True)) if p.is_dir() else [p] for p in paths)
+    for path in (Path(name) for names in inside for name in names if not Path(name).is_dir()):
+        content = path.read_bytes()
+        try:
+            text = decode_text(gzip.decompress(content) if content.startswith(b"\x1f\x8b") else content, path)
+        except (EOFError, zlib.error, gzip.BadGzipFile):
+            raise ValueError(f"{path}: this compressed file is damaged or cut short") from None
         is_jsonl = re.match(r'\s*(\[\s*)?\{\s*"', text)
         for number, line in enumerate(re.split(r"\r\n?|\n", text), 1):
             try:

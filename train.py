@@ -27,13 +27,13 @@ import checkpoint
 import hardware
 import lora
 import memory
-from cli import clear_errors
+from cli import clear_errors, printable
 from config import Config, parse, resolve
 from convert_weights import fill, skeleton
 from data import IGNORE, batch_indices, micro_batches
 from evaluate import evaluate
 from examples import Examples, unpadded
-from generate import generate, printable
+from generate import Prompt, generate
 from hardware import Compiler, World
 from inputs import Data, Inputs, open_inputs, planned_shape
 from loss import summed_cross_entropy
@@ -41,6 +41,7 @@ from metrics import Metrics, check_extras
 from model import Model, ModelConfig, blocks_of, initial_weight
 from optim import Sophia, build_optimizer, local, lr_factor, parameter_groups, step_in_backward
 from privacy import PrivateGradient
+from quant import former_norm
 from run_folder import RunFolder, claim
 from summary import summarize
 from tokenizer import Tokenizer
@@ -51,7 +52,7 @@ COMPILE_PAYS_FROM = 3e13  # FLOPs in a run: several minutes on a laptop, against
 class Batch(NamedTuple):
     step: int
     parts: list[list[int | None]]  # this rank's micro-batches, as rows of the data
-    tokens: int  # over all ranks; in a private run, of this rank
+    tokens: int  # this and `targets` count over all ranks
     targets: int
 
 
@@ -74,6 +75,7 @@ class Run:
     train_data: Data
     val_data: Data
     steps: int
+    prompt: Prompt
     compiler: Compiler | None
     private: PrivateGradient | None = None
 
@@ -133,9 +135,8 @@ def private_step(run: Run, private: PrivateGradient, batch: Batch) -> dict[str, 
             private.add_example((loss := summed_loss(run, part)) * weights[0])
             total += loss.detach()
     private.finish()
-    (targets,) = run.world.add_up(total.new_full((), batch.targets))
-    result = update(run, batch, total / max(1, targets))
-    if not targets:  # no example was drawn
+    result = update(run, batch, total / max(1, batch.targets))
+    if not batch.targets:  # no example was drawn
         del result["loss"]
     return result | {"epsilon": private.epsilon(batch.step, run.config.privacy.delta)}
 
@@ -221,7 +222,8 @@ def get_batch(run: Run, step: int) -> Batch:
     if run.private:  # the exception: nobody may know which examples a private step drew
         drawn = sorted(run.private.sample(), key=lambda row: data.count([row]))  # like lengths share a micro-batch
         size = (settings.micro_batch_size or len(drawn) or 1) if run.config.lora.rank else 1
-        return Batch(step, [[*drawn[i : i + size]] for i in range(0, len(drawn), size)], *data.count(drawn))
+        tokens, targets = map(round, world.add_up(*world.to_device(data.count(drawn)).float()))
+        return Batch(step, [[*drawn[i : i + size]] for i in range(0, len(drawn), size)], tokens, targets)
     rows = batch_indices(len(data), step - 1, settings.batch_size, settings.seed, run.config.data.shuffle)
     return Batch(step, micro_batches(rows, settings.micro_batch_size, world.rank, world.size), *data.count(rows))
 
@@ -246,21 +248,19 @@ def inference(run: Run) -> Iterator[None]:
 
 
 def validate(run: Run) -> dict[str, float]:
-    settings = run.config.train
-    rows_at_once = settings.micro_batch_size or (1 if run.private else math.ceil(settings.batch_size / run.world.size))
+    rows_at_once, limit = run.config.rows_at_once(run.world.size), run.config.train.eval_rows
     with inference(run):
-        scores = evaluate(run.model, run.tokenizer, run.val_data, rows_at_once, settings.eval_rows, run.world)
+        scores = evaluate(run.model, run.tokenizer, run.val_data, rows_at_once, limit, run.world)
     return {"val_loss": scores["loss"], "val_bpb": scores["bpb"]}
 
 
 def sample(run: Run) -> str:
     """On several ranks nothing stops a sample early, so that all make the same number of forward passes."""
-    text, is_chat = run.config.train.sample_prompt, isinstance(run.train_data, Examples)
-    prompt: Any = [{"role": "user", "content": text.strip() or "Hello!"}] if is_chat else text
+    stop = () if isinstance(run.prompt, list) and run.world.size == 1 else None
     with inference(run):
-        stop = () if is_chat and run.world.size == 1 else None
-        (answer,) = generate(run.model, run.tokenizer, [prompt], run.config.train.sample_tokens, seed=0, stop=stop)
-    return printable(f"> {prompt[0]['content']}\n{answer}" if is_chat else text + answer).strip("\n")
+        (answer,) = generate(run.model, run.tokenizer, [run.prompt], run.config.train.sample_tokens, seed=0, stop=stop)
+    shown = f"> {run.prompt[0]['content']}\n" if isinstance(run.prompt, list) else run.prompt
+    return printable(shown + answer).strip("\n")
 
 
 # Set-up.
@@ -275,7 +275,7 @@ def choose_step(run: Run) -> Step:
     return partial(sophia_step, run, run.optimizer, step) if isinstance(run.optimizer, Sophia) else step
 
 
-def meta_model(config: Config, shape: ModelConfig, device: torch.device) -> Model:
+def empty_model(config: Config, shape: ModelConfig, device: torch.device) -> Model:
     """The model with its shapes and dtypes, and no memory yet."""
     stored, computed = hardware.training_dtypes(config.train.dtype, device)
     if config.lora.rank and computed == torch.bfloat16:
@@ -330,14 +330,15 @@ def choose_compiler(config: Config, device: torch.device, inputs: Inputs, model:
 
 def set_up(config: Config, world: World, inputs: Inputs) -> Run:
     """Each feature is a transform. Memory comes last, so that no rank ever holds more than its share."""
-    model = meta_model(config, inputs.shape, world.device)
+    model = empty_model(config, inputs.shape, world.device)
     compiler = choose_compiler(config, world.device, inputs, model)
     wrap_blocks(model, config.train.activation_checkpointing, compiler, isinstance(inputs.train, Examples))
     if world.size > 1 and not config.privacy.is_on:
         shard(model, world, config.shard_count(world.size))
     model.to_empty(device=world.device)  # the values come from `initialize`, or from a checkpoint
     optimizer = make_optimizer(config, parameter_groups(model, config.optim.weight_decay), compiler)
-    run = Run(config, world, model, optimizer, inputs.tokenizer, inputs.train, inputs.val, inputs.steps, compiler)
+    data = inputs.tokenizer, inputs.train, inputs.val, inputs.steps, inputs.prompt
+    run = Run(config, world, model, optimizer, *data, compiler)
     if noise := config.privacy.noise_multiplier:
         run.private = PrivateGradient(model, len(inputs.train), config.train.batch_size, config.privacy.clip, noise)
     return run
@@ -350,11 +351,15 @@ def initialize(run: Run, inputs: Inputs) -> None:
         shape = run.model.get_parameter(name).shape
         if name in adapter:
             return adapter[name].read()
-        if name.endswith(("lora_A", "lora_B")):
-            return lora.initial_a(shape, torch.Generator().manual_seed(seed_for(seed, name))) * name.endswith("A")
-        if inputs.initial:
-            return inputs.initial.read(name)
-        return initial_weight(run.model, name, seed, run.world.device, run.config.train.output_init)
+        if name.endswith("lora_A"):
+            return lora.initial_a(shape, torch.Generator().manual_seed(seed_for(seed, name)))
+        if name.endswith("lora_B"):
+            return torch.zeros(shape)
+        if not inputs.initial:
+            return initial_weight(run.model, name, seed, run.world.device, run.config.train.output_init)
+        if name not in inputs.initial.tensors:  # a norm that a BitNet has, and the Llama that it starts from has not
+            return inputs.initial.read(former) if (former := former_norm(name)) else torch.ones(shape)
+        return inputs.initial.read(name)
 
     fill(run.model, read)
 
@@ -363,6 +368,7 @@ def train(config: Config) -> None:
     settings, world = config.train, World.find(config.train.device)
     resolve(config, world.size)
     check_extras(settings.tensorboard, settings.wandb_project)
+    make_optimizer(config, parameter_groups(torch.nn.Linear(1, 1), config.optim.weight_decay))  # to refuse it early
     with ExitStack() as stack:
         if world.rank == 0:
             stack.enter_context(claim(config))
@@ -393,7 +399,7 @@ def dry_run(config: Config) -> None:
     ranks, name = config.train.dry_run_ranks or int(os.environ.get("WORLD_SIZE", 1)), config.train.device
     resolve(config, ranks)
     device = hardware.choose_device() if name == "auto" else torch.device(name)
-    model = meta_model(config, planned_shape(config), device)
+    model = empty_model(config, planned_shape(config), device)
     print(memory.report(config, model, device, ranks, partial(make_optimizer, config)))
 
 

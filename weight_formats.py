@@ -80,7 +80,7 @@ def setting(document: dict[str, Any], key: str, kind: Any, path: Path, default: 
     if value is None:
         raise ValueError(f'{path}: "{key}" is missing')
     is_of_kind = type(value) is kind or (kind is float and type(value) is int)
-    if not is_of_kind or (kind in (int, float) and not 0 <= value < 2**30):
+    if not is_of_kind or (kind in (int, float) and not 0 <= value < (2**30 if kind is int else 2**63)):
         raise ValueError(f'{path}: "{key}" is {value!r:.40}, which cannot be right')
     return kind(value)
 
@@ -212,10 +212,10 @@ class Adapter:
         return list(dict.fromkeys(name.split(".")[-2] for name in self.tensors))
 
 
-def adapter_to_json(base: str, rank: int, alpha: float, dropout: float, targets: list[str]) -> dict[str, Any]:
+def adapter_to_json(base: str, settings: dict[str, Any]) -> dict[str, Any]:
     kind = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "base_model_name_or_path": base, "inference_mode": True}
-    shape = {"r": rank, "lora_alpha": alpha, "lora_dropout": dropout, "target_modules": targets, "bias": "none"}
-    return kind | shape
+    names = {"r": "rank", "lora_alpha": "alpha", "lora_dropout": "dropout", "target_modules": "targets"}
+    return kind | {theirs: settings[ours] for theirs, ours in names.items()} | {"bias": "none"}
 
 
 def read_adapter(folder: Path, tensors: dict[str, Stored] | None = None) -> Adapter:
@@ -276,7 +276,7 @@ def _joined(parts: list[Stored], axis: int | None, rotary_width: int) -> Stored:
     return Stored(torch.Size(shape), parts[0].dtype, read)
 
 
-def meta_model(folder: Path) -> tuple[LlamaConfig, dict[str, Stored]]:
+def read_meta_folder(folder: Path) -> tuple[LlamaConfig, dict[str, Stored]]:
     numbers = [int(m[1]) for path in folder.iterdir() if (m := re.fullmatch(r"consolidated\.(\d\d)\.pth", path.name))]
     paths = [folder / f"consolidated.{n:02}.pth" for n in range(max(numbers, default=0) + 1)]
     shards = list(map(open_file, paths))

@@ -85,7 +85,7 @@ def load_sharded(source: Path, ranks: int) -> None:
         train.World(torch.device("cpu"), 0, ranks),
         open_weights(source),
     )
-    train.shard(model := train.meta_model(settings, weights.config, world.device), world, world.size)
+    train.shard(model := train.empty_model(settings, weights.config, world.device), world, world.size)
     model.to_empty(device=world.device)
     fill(model, weights.read)
 

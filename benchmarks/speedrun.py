@@ -23,22 +23,24 @@ def timed(command: list[Any], **options: Any) -> tuple[float, str]:
 
 def ours(name: str, data: Path, seed: int) -> tuple[float, float]:
     """Seconds, and nats per byte over the whole validation split."""
-    from metrics import read_rows
+    from metrics import read_metrics
 
     with tempfile.TemporaryDirectory() as folder:
         settings = {"config": name, "data.train": data, "train.seed": seed, "train.out_dir": f"{folder}/run"}
         cold = os.environ | {"XDG_CACHE_HOME": folder, "TORCHINDUCTOR_CACHE_DIR": folder}
         seconds, _ = timed([sys.executable, ROOT / "train.py", *flags(settings)], env=cold)
-        return seconds, read_rows(Path(folder, "run/metrics.jsonl"))[-1]["val_loss"]
+        return seconds, read_metrics(Path(folder, "run/metrics.jsonl"))[-1]["val_loss"]
 
 
 def main(data: str, peer_folder: str, *peer_command: str) -> None:
     names, rows = ["shakespeare", "shakespeare-long"], []
     for seed in range(3):
+        results = [ours(name, Path(data), seed) for name in names]
+        print("ours:", results, flush=True)
         peer_seconds, output = timed(list(peer_command), cwd=peer_folder)
         print("the peer:", [line for line in output.splitlines() if "val" in line][-1:], flush=True)
         row = [seed, f"{peer_seconds:.1f}"]
-        for seconds, loss in (ours(name, Path(data), seed) for name in names):
+        for seconds, loss in results:
             row += [f"{loss:.3f}", f"{seconds:.1f}", f"{seconds / peer_seconds:.3f}"]
         print(row, flush=True)
         rows.append(row)

@@ -19,7 +19,7 @@ import torch
 import config
 import train
 from convert_weights import fill, open_weights
-from metrics import read_rows
+from metrics import read_metrics
 from model import Llama, LlamaConfig
 
 ROOT = Path(__file__).parent.parent
@@ -109,7 +109,7 @@ def run(out_dir, data, settings=None, stop_after=None):
 
 def rows_of(out_dir):
     path = Path(out_dir) / "metrics.jsonl"
-    return read_rows(path) if path.exists() else []
+    return read_metrics(path) if path.exists() else []
 
 
 def column(rows, key="loss"):

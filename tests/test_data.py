@@ -211,3 +211,9 @@ def test_ranks_share_any_batch_in_equal_parts():
         assert sorted(i for share in shares for part in share for i in part if i is not None) == list(range(rows))
         ((_, size),) = {(len(share), len(part)) for share in shares for part in share}
         assert size <= (micro or rows)
+
+
+def test_a_cache_that_cannot_be_mapped_is_an_error_and_not_a_loop(tmp_path, text_file, monkeypatch):
+    monkeypatch.setattr("numpy.memmap", lambda *_: open(tmp_path / "absent"))  # noqa: SIM115
+    with pytest.raises(OSError, match="cannot be mapped"):
+        load_corpus([str(text_file)], load_tokenizer("bytes"), 8, cache_dir=tmp_path)

@@ -16,7 +16,7 @@ from convert_weights import export, load_model, open_weights
 from data import load_corpus
 from examples import holds_examples, load_examples
 from generate import generate
-from metrics import read_rows
+from metrics import read_metrics
 from plot import plot
 from tokenizer import load_tokenizer, train_bpe
 
@@ -195,4 +195,8 @@ def test_model_folders(tmp_path, fuzz, kind, text_file):
 def test_metrics(tmp_path, fuzz):
     oracle("matplotlib")
     (path := tmp_path / "metrics.jsonl").write_text("".join(f'{{"step": {i}, "loss": 2.5}}\n' for i in range(3)))
-    fuzz([path], lambda: plot({str(path): [*read_rows(path), {"step": 9, "loss": 1}]}, tmp_path / "a.svg", ["loss"]), 3)
+    fuzz(
+        [path],
+        lambda: plot({str(path): [*read_metrics(path), {"step": 9, "loss": 1}]}, tmp_path / "a.svg", ["loss"]),
+        3,
+    )

@@ -7,8 +7,9 @@ import pytest
 import torch
 
 import generate as generate_module
+from cli import printable
 from convert_weights import load_model
-from generate import Continuation, generate, pick, printable, stream_tokens
+from generate import Continuation, generate, pick, stream_tokens
 from tokenizer import load_tokenizer
 
 from helpers import random_llama, save_model

@@ -136,3 +136,15 @@ def test_a_run_with_dropout_resumes_exactly_also_when_recomputed(tmp_path, data,
         run(tmp_path / "resumed", data, settings | {"train.activation_checkpointing": True}, stop)
     assert_same_weights(tmp_path / "whole", tmp_path / "resumed")
     assert column(rows) != column(run(tmp_path / "without", data, settings | {"lora.dropout": 0}))
+
+
+def test_a_change_to_the_base_that_an_adapter_cannot_record_is_refused(data, settings):
+    with pytest.raises(ValueError, match="model.rope_theta is 10000.0 in model.init"):
+        set_up(data, settings | {"model.rope_theta": 500})
+
+
+def test_ready_made_ids_train_and_sample_under_a_chat_template_that_we_lack(tmp_path, settings):
+    (settings["model.init"] / "chat_template.jinja").write_text("{{ messages }}")
+    (tmp_path / "ids.jsonl").write_text('{"input_ids": [1, 2, 3], "labels": [1, 2, 3]}\n' * 20)
+    run(tmp_path / "run", tmp_path / "ids.jsonl", settings | {"train.sample_tokens": 2})
+    assert (tmp_path / "run/adapter").exists()

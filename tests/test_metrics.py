@@ -1,6 +1,6 @@
 import pytest
 
-from metrics import Metrics, read_rows
+from metrics import Metrics, read_metrics
 
 from helpers import cli, oracle
 
@@ -11,7 +11,7 @@ def test_a_resumed_log_drops_later_rows_and_half_a_line(tmp_path):
         metrics.count_step(loss=1.0, tokens=100, seconds=2.0)
         metrics.log(3, metrics.speed(flops_per_token=6, peak_flops=1000))
     expected = [{"step": 1, "version": 1}, {"step": 3, "tokens_per_s": 50, "mfu": pytest.approx(0.3)}]
-    assert read_rows(tmp_path / "metrics.jsonl") == expected
+    assert read_metrics(tmp_path / "metrics.jsonl") == expected
 
 
 def test_runs_are_plotted_and_a_missing_key_is_named(tmp_path):

@@ -176,3 +176,11 @@ def test_the_command_learns_a_vocabulary_and_encodes_in_any_locale(tmp_path):
 def test_a_vocabulary_too_large_for_the_text_is_explained():
     with pytest.raises(ValueError, match="cannot learn 5000 tokens"):
         train_bpe(["a few words"], 5000)
+
+
+def test_learning_skips_hidden_folders_and_names_a_cut_archive(tmp_path):
+    (tmp_path / "text/.git").mkdir(parents=True)
+    (tmp_path / "text/.git/index").write_bytes(b"\xff\0")
+    (tmp_path / "text/z.gz").write_bytes(gzip.compress(SAMPLE_TEXT.encode())[:-50])
+    result = cli("tokenizer.py", "train", tmp_path / "text", "--vocab_size", 400, "--out", tmp_path / "out")
+    assert result.returncode == 2 and "z.gz: this compressed file is damaged" in result.stderr
