@@ -144,6 +144,12 @@ def tune_malloc(is_lean: bool = False) -> None:
             libc.free(addresses)
 
 
+@cache
+def _freeze_imports() -> None:
+    """Spare the garbage collector from walking all that importing torch has made, in each full pass and at exit."""
+    gc.freeze()
+
+
 @dataclass
 class World:
     """This process among those that torchrun started."""
@@ -160,7 +166,7 @@ class World:
 
     def tune(self, is_lean: bool) -> None:
         """The process-wide settings that a training run wants."""
-        gc.freeze()  # the collector need not walk what the imports made, now or at exit
+        _freeze_imports()
         logging.getLogger("torch._higher_order_ops.wrap").setLevel(logging.ERROR)  # advice meant for a model's author
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)

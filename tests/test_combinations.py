@@ -5,12 +5,12 @@ import random
 
 import pytest
 import torch
-from ranks import run_afresh
 
 import config
 from convert_weights import load_model
 
 from helpers import FROM_INIT, assert_same_weights, column, flags, on_ranks, rows_of, run, write_examples
+from ranks import run_afresh
 
 # The first value of each is the plain one.
 AXES = {

@@ -19,7 +19,7 @@ from helpers import (
     random_llama,
     run,
     save_model,
-    set_up,  # fmt: skip
+    set_up,
     write_examples,
 )
 

@@ -9,7 +9,6 @@ import time
 import pytest
 import torch
 import torch.nn.functional as F
-from ranks import uneven_targets
 
 import train
 
@@ -26,9 +25,10 @@ from helpers import (
     oracle,
     rows_of,
     run,
-    set_up,  # fmt: skip
+    set_up,
     weights_of,
 )
+from ranks import uneven_targets
 
 TIED = {"model.tie_embeddings": True, "train.activation_checkpointing": True, "optim.clip": 0.1}
 
