@@ -4,7 +4,6 @@ import json
 import os
 import re
 import shlex
-import site
 import subprocess
 import sys
 import tomllib
@@ -58,7 +57,8 @@ def test_an_installed_flatllama_works_outside_the_checkout(tmp_path, source):
     (wheel,) = tmp_path.glob("*.whl")
     assert all(re.match(r"flatllama[-/](?!tests|bench)", name) for name in zipfile.ZipFile(wheel).namelist())
     venv.create(tmp_path / "env", symlinks=True)  # a new one, which borrows torch and the rest from ours
-    (next(tmp_path.glob("env/lib/*/site-packages")) / "ours.pth").write_text("\n".join(site.getsitepackages()))
+    (packages,) = tmp_path.glob("env/lib/*/site-packages")
+    (packages / "ours.pth").write_text("\n".join(path for path in sys.path if path.endswith("-packages")))
     shell("python", "-m", "pip", "install", "--no-deps", "--no-index", wheel)
 
     (tmp_path / "data.py").write_text(f"raise SystemExit('the wrong data.py')\n'''{'Some text. ' * 500}'''")
@@ -69,4 +69,4 @@ def test_an_installed_flatllama_works_outside_the_checkout(tmp_path, source):
     assert "[5 tokens" in shell("flatllama", "generate", "out", "--prompt=a", "--max_new_tokens=5", "--seed=0").stderr
     assert json.loads(shell("flatllama", "evaluate", "out", "--data", "data.py").stdout)["loss"] < 5.5
     assert "there is no command 'fit'" in shell("flatllama", "fit", status=2).stderr
-    assert (next(tmp_path.glob("env/lib/*/site-packages")) / "flatllama/configs/pirate.jsonl").exists()
+    assert (packages / "flatllama/configs/pirate.jsonl").exists()
