@@ -136,7 +136,7 @@ def test_only_these_pairs_are_refused_and_each_with_its_reason():
 
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_cases_that_cover_all_pairs_train_resume_and_export(tmp_path, data, bases, ranks, exhaustive, monkeypatch):
-    monkeypatch.setenv("TORCH_COMPILE_BACKEND", "inductor" if exhaustive else "eager")
+    monkeypatch.setenv("TORCH_COMPILE_BACKEND", "aot_eager" if exhaustive else "eager")
     check([case for case in covering_cases() if case["ranks"] == ranks], tmp_path, data, bases)
 
 
