@@ -134,7 +134,7 @@ def tokenizer_files(tokenizer: Tokenizer) -> dict[str, bytes]:
         settings.setdefault("chat_template", tokenizer.chat_template)
     else:
         settings["chat_template"] = CHAT_TEMPLATES[tokenizer.chat_format or ""].replace("BOS", bos).replace("EOS", eos)
-    generation = {"bos_token_id": tokenizer.start_id, "pad_token_id": tokenizer.eos_id}
+    generation: dict[str, Any] = {"bos_token_id": tokenizer.start_id, "pad_token_id": tokenizer.eos_id}
     generation |= json.loads(files.get("generation_config.json", b"{}"))
     generation["eos_token_id"] = sorted(tokenizer.stop_ids)
     return files | {"tokenizer_config.json": as_json(settings), "generation_config.json": as_json(generation)}
