@@ -24,6 +24,8 @@ from tokenizer import load_tokenizer
 
 from helpers import ROOT, column, flags, rows_of, run
 
+pytestmark = pytest.mark.exhaustive
+
 
 @pytest.mark.skipif(sys.platform != "linux", reason="finds the worker in /proc")
 def test_two_nodes_resume_after_a_worker_is_killed(tmp_path, text_file):
@@ -50,16 +52,13 @@ def test_two_nodes_resume_after_a_worker_is_killed(tmp_path, text_file):
     assert column(rows_of(tmp_path / "run")) == pytest.approx(expected, abs=1e-4)
 
 
-SLOW = pytest.mark.exhaustive
-
-
 @pytest.mark.parametrize(
     ("name", "ranks", "weights"),
     [
         ("llama3-8b", 8, 8_030_261_248),
-        pytest.param("llama3-8b", 64, 8_030_261_248, marks=SLOW),
-        pytest.param("llama3-70b", 8, 70_553_706_496, marks=SLOW),
-        pytest.param("llama3-70b", 64, 70_553_706_496, marks=SLOW),
+        ("llama3-8b", 64, 8_030_261_248),
+        ("llama3-70b", 8, 70_553_706_496),
+        ("llama3-70b", 64, 70_553_706_496),
     ],
 )
 def test_a_step_of_a_big_config_traces_on_fake_tensors(tmp_path, monkeypatch, name, ranks, weights):

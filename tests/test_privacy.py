@@ -73,7 +73,7 @@ def test_an_empty_step_is_noise_of_the_right_deviation_over_the_expected_batch()
         {"lora.rank": 0},
         {"train.micro_batch_size": 2},
         {"train.activation_checkpointing": True},
-        {"train.compile": True},
+        pytest.param({"train.compile": True}, marks=pytest.mark.exhaustive),
     ],
     ids=["full-and-tied", "lora", "lora-recomputed", "lora-compiled"],
 )
