@@ -69,6 +69,12 @@ class DataSettings:
     pack: bool | None = key(None, "compute on examples without their padding; on, except under privacy or MEGABYTE")
     raw: bool = key(False, "read every file as bytes, unchanged; needs the bytes tokenizer")
     cache_dir: str = key("", "where tokens are kept; ~/.cache/flatllama if empty")
+    weights: list[float] = key([], "for each entry of train, its share of the sequences; by default they are joined")
+    exclude: list[str] = key([], "globs of files to leave out")
+    encoding: str = key("", "the encoding of text files, where it cannot be told")
+    token_dtype: str | None = key(None, "the type of the ids in .bin files without a header", ("uint16", "uint32"))
+    chat_template: str = key("", "llama2, llama3, chatml or a Jinja file; by default the model's own")
+    special_tokens: list[str] = key([], "control tokens of the tokenizer that the data may spell")
 
 
 @dataclass
