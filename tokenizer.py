@@ -22,6 +22,7 @@ import json
 import re
 import sys
 import zlib
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -50,7 +51,7 @@ COMPANION_FILES = ("tokenizer_config.json", "special_tokens_map.json", "chat_tem
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 BYTE_TO_CHAR = {b: b for b in _PRINTABLE} | {b: 256 + i for i, b in enumerate(sorted({*range(256)} - {*_PRINTABLE}))}
 
-Message = dict[str, str]  # {"role": "system", "user" or "assistant", "content": text}
+Message = dict[str, Any]  # {"role": "system", "user" or "assistant", "content": text}
 
 
 class Tokenizer:
@@ -65,6 +66,22 @@ class Tokenizer:
         self.stop_ids: set[int] = set()  # these end generation
         self.adds_space = False  # whether a text gains a leading space when it is encoded
         self.chat_template = ""  # the model's own Jinja source, which is read but never run
+        self.allowed: list[str] = []  # the control tokens that text may spell
+
+    def count_controls(self, text: str) -> Counter[str]:
+        """How often `text` spells each control token that stays text."""
+        return Counter({name: text.count(name) for name in self.special if name in text and name not in self.allowed})
+
+    def fit_to(self, rows: int) -> None:
+        """Drop the added tokens that an embedding of this many rows has no place for."""
+        if any(self.pieces[rows:]) or max(self.stop_ids, default=0) >= rows:
+            raise ValueError(f"the tokenizer has {self.vocab_size} tokens, but the model only {rows}")
+        self.special = {name: i for name, i in self.special.items() if i < rows}
+        del self.pieces[rows:]
+
+    @property
+    def chat_fingerprint(self) -> str:
+        return hashlib.sha256((self.fingerprint + self.chat_template).encode()).hexdigest()
 
     def encode_array(self, text: str, continues: bool = False) -> np.ndarray:
         """Ids without BOS or EOS. `continues` marks the rest of a text, which must not gain a leading space."""
@@ -122,6 +139,8 @@ class Tokenizer:
             return ids[:end], spoken[:end]
         turns = {"llama2": _llama2_turns, "llama3": _llama3_turns, "chatml": _chatml_turns}[self.chat_format]
         parts = list(turns(self, messages))
+        weights = (message.get("weight", 1) for message in messages if message["role"] == "assistant")
+        parts = [(ids, spoken and next(weights) != 0) for ids, spoken in parts]
         return [i for ids, _ in parts for i in ids], [spoken for ids, spoken in parts for _ in ids]
 
 
@@ -203,7 +222,9 @@ def _llama2_turns(tokenizer: Tokenizer, messages: list[Message]) -> Iterator[tup
     if messages[0]["role"] == "system":
         system, messages = f"<<SYS>>\n{messages[0]['content']}\n<</SYS>>\n\n", messages[1:]
     if [message["role"] for message in messages] != ["user", "assistant"] * (len(messages) // 2):
-        raise ValueError("in Llama 2's chat format, user and assistant take turns, after at most one system message")
+        from chat import Refused
+
+        raise Refused("in Llama 2's chat format, user and assistant take turns, after at most one system message")
     for question, answer in zip(messages[::2], messages[1::2], strict=True):
         yield [] if tokenizer.bos_id is None else [tokenizer.bos_id], False
         yield tokenizer.encode(f"[INST] {(system + question['content']).strip()} [/INST]"), False
