@@ -1,290 +1,361 @@
-"""How Hugging Face, PEFT and Meta lay a model out on disk, translated to the config and the names of model.py."""
+"""How Hugging Face and Meta lay a model out on disk, translated to the config and the names of model.py."""
 
 import json
 import math
-import pickle
 import re
-import zipfile
-from collections.abc import Callable
-from dataclasses import asdict, dataclass, fields
+import sys
+from dataclasses import asdict, fields, is_dataclass, replace
+from enum import Enum
 from functools import partial
 from pathlib import Path
-from typing import Any
+from types import UnionType
+from typing import Any, Union, get_args, get_origin, get_type_hints
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from model import LlamaConfig, MegabyteConfig, ModelConfig, RopeScaling
-
-VERSION = 1  # of the config.json that we write
-HF_KEYS = {
-    "vocab_size": "vocab_size", "dim": "hidden_size", "n_layers": "num_hidden_layers", "n_heads": "num_attention_heads",
-    "n_kv_heads": "num_key_value_heads", "ffn_dim": "intermediate_size", "head_dim": "head_dim",
-    "max_seq_len": "max_position_embeddings", "norm_eps": "rms_norm_eps", "tie_embeddings": "tie_word_embeddings",
-    "rope_theta": "rope_theta",
-}  # fmt: skip
-HF_DEFAULTS = {
-    "num_key_value_heads": 0, "head_dim": 0, "max_position_embeddings": 2048, "rms_norm_eps": 1e-6,
-    "tie_word_embeddings": False, "rope_theta": 10_000.0,
-}  # fmt: skip
-# Features of other architectures that pass for Llama, each with the only value that we implement.
-HF_FIXED = {"hidden_act": "silu", "attention_bias": False, "mlp_bias": False, "rope_interleaved": False,
-            "partial_rotary_factor": 1, "quantization_config": None}  # fmt: skip
-# Meta's name -> ours, and the axis along which Meta's shards split it (None: each holds it whole).
-META_NAMES = {
-    "tok_embeddings": ("embed_tokens", 0), "norm": ("norm", None), "output": ("lm_head", 0),
-    "attention_norm": ("input_layernorm", None), "ffn_norm": ("post_attention_layernorm", None),
-    "attention.wq": ("self_attn.q_proj", 0), "attention.wk": ("self_attn.k_proj", 0),
-    "attention.wv": ("self_attn.v_proj", 0), "attention.wo": ("self_attn.o_proj", 1),
-    "feed_forward.w1": ("mlp.gate_proj", 0), "feed_forward.w3": ("mlp.up_proj", 0),
-    "feed_forward.w2": ("mlp.down_proj", 1),
-}  # fmt: skip
-SAFETENSORS_DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16, "U8": torch.uint8}
-DERIVED = ("rope.freqs", "rotary_emb.inv_freq")  # tables that some files store, and that we compute
-
-
-@dataclass(frozen=True)
-class Stored:
-    """A tensor on disk. `read` maps its file afresh, so its pages leave memory as soon as the result is dropped."""
-
-    shape: torch.Size
-    dtype: torch.dtype | str
-    read: Callable[[], Tensor]
-
-
-def _check_present(path: Path) -> None:
-    if not path.is_file():
-        raise FileNotFoundError(f"{path} is missing")
-    with path.open("rb") as file:
-        if file.read(23) == b"version https://git-lfs":
-            raise ValueError(f"{path} is a Git LFS pointer, not the file itself; run `git lfs pull`")
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    _check_present(path)
-    try:
-        document = json.loads(path.read_bytes())
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"{path} is not valid JSON: {error}") from None
-    if not isinstance(document, dict):
-        raise ValueError(f"{path} does not hold a JSON object")
-    return document
-
-
-def setting(document: dict[str, Any], key: str, kind: Any, path: Path, default: Any = None) -> Any:
-    """document[key], checked to be of `kind` and, if it is a number, of a sane size."""
-    value: Any = document.get(key)
-    if value is None and default is not None:
-        return default
-    if value is None:
-        raise ValueError(f'{path}: "{key}" is missing')
-    is_of_kind = type(value) is kind or (kind is float and type(value) is int)
-    if not is_of_kind or (kind in (int, float) and not 0 <= value < (2**30 if kind is int else 2**63)):
-        raise ValueError(f'{path}: "{key}" is {value!r:.40}, which cannot be right')
-    return kind(value)
-
-
-def _checked(kind: Any, path: Path, *sizes: Any, **more: Any) -> Any:
-    """A model's config, or its complaint with the name of the file."""
-    try:
-        return kind(*sizes, **more)
-    except ValueError as error:
-        raise ValueError(f"{path}: {error}") from None
-
-
-def _load_pickle(path: Path) -> dict[str, Tensor]:
-    try:
-        tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
-    except pickle.UnpicklingError:
-        raise ValueError(f"{path} is damaged, or holds more than tensors and could run code; it is refused") from None
-    except Exception as error:  # a broken pickle can raise anything
-        raise ValueError(f"{path} is damaged or cut short: {str(error).partition('. ')[0]}") from None
-    if not isinstance(tensors, dict) or not all(type(k) is str and isinstance(t, Tensor) for k, t in tensors.items()):
-        raise ValueError(f"{path} holds more than named tensors; it is refused")
-    return tensors
-
-
-def open_file(path: Path) -> dict[str, Stored]:
-    """The tensors in a safetensors file or in one of torch's."""
-    _check_present(path)
-    with path.open("rb") as file:
-        is_safetensors = file.read(9)[8:] == b"{"
-
-    def read(name: str) -> Tensor:
-        return safe_open(path, "pt").get_tensor(name) if is_safetensors else _load_pickle(path)[name].detach()
-
-    layout: dict[str, tuple[Any, Any]]
-    if is_safetensors:
-        try:
-            opened = safe_open(path, "pt")
-        except SafetensorError as error:
-            raise ValueError(f"{path} is damaged or cut short: {error}") from None
-        slices = {name: opened.get_slice(name) for name in opened.keys()}  # noqa: SIM118
-        layout = {n: (s.get_shape(), SAFETENSORS_DTYPES.get(s.get_dtype(), s.get_dtype())) for n, s in slices.items()}
-    else:
-        layout = {name: (tensor.shape, tensor.dtype) for name, tensor in _load_pickle(path).items()}
-    return {
-        name: Stored(torch.Size(shape), dtype, partial(read, name))
-        for name, (shape, dtype) in layout.items()
-        if not name.endswith(DERIVED)
-    }
-
+from model_mark import STANDARD_FIELDS, Mark, difference, new_fields
+from peft_format import ADAPTER_CONFIG, OUR_ADAPTER_FILE, PEFT_KNOWN, Adapter, adapter_to_json, read_adapter  # noqa: F401
+from tensor_files import DERIVED, SAFETENSORS_DTYPES, VERSION, Stored, open_file, read_json, setting  # noqa: F401
 
 # Hugging Face.
 
+HF_KEYS = {
+    "vocab_size": "vocab_size",
+    "dim": "hidden_size",
+    "n_layers": "num_hidden_layers",
+    "n_heads": "num_attention_heads",
+    "n_kv_heads": "num_key_value_heads",
+    "ffn_dim": "intermediate_size",
+    "head_dim": "head_dim",
+    "max_seq_len": "max_position_embeddings",
+    "norm_eps": "rms_norm_eps",
+    "tie_embeddings": "tie_word_embeddings",
+    "rope_theta": "rope_theta",
+}
+HF_DEFAULTS = {
+    "num_key_value_heads": 0,
+    "head_dim": 0,
+    "max_position_embeddings": 2048,
+    "rms_norm_eps": 1e-6,
+    "tie_word_embeddings": False,
+    "rope_theta": 10_000.0,
+}
+MISTRAL_DEFAULTS = {"num_key_value_heads": 8, "max_position_embeddings": 131072, "sliding_window": 4096}
+# Features of other architectures that pass for Llama, each with the only value that we implement.
+HF_FIXED = {
+    "hidden_act": "silu",
+    "attention_bias": False,
+    "mlp_bias": False,
+    "rope_interleaved": False,
+    "partial_rotary_factor": 1,
+    "quantization_config": None,
+}
+# Keys of a base's config.json that would be untrue of our export: older spellings, and files that stay behind.
+NOT_KEPT = ("dtype", "rope_parameters", "transformers_version", "transformers_weights", "_name_or_path", "auto_map")
+FIELDS_KEY = "flatllama_fields"  # new fields have a place of their own, where no other tool takes them for its own
+MARK_KEY = "flatllama_mark"
+OUR_TYPES = r"flatllama_(llama|megabyte)(_changed)?(_bitnet)?"
 
-def config_to_json(config: ModelConfig) -> dict[str, Any]:
-    """In the form of transformers 4, which version 5 reads too."""
+
+def _as_plain(value: Any) -> Any:
+    if is_dataclass(value) and not isinstance(value, type):
+        return asdict(value)
+    if isinstance(value, Enum):
+        return value.value
+    raise ValueError(f"a model's config cannot be saved with {value!r} in it; use numbers, strings and tuples of those")
+
+
+def _new_fields_to_json(config: Any) -> dict[str, Any]:
+    values = {field.name: getattr(config, field.name) for field in new_fields(config)}
+    scaling = getattr(config, "rope_scaling", None)
+    if scaling and new_fields(scaling):
+        values["rope_scaling"] = _new_fields_to_json(scaling)
+    return json.loads(json.dumps(values, default=_as_plain))
+
+
+def _from_plain(value: Any, kind: Any) -> Any:
+    """Undo what JSON does to tuples, enums and dataclasses."""
+    options = get_args(kind) if get_origin(kind) in (Union, UnionType) else [kind]
+    for option in options:
+        if isinstance(value, list) and (get_origin(option) or option) is tuple:
+            return tuple(_from_plain(item, next(iter(get_args(option)), None)) for item in value)
+        if isinstance(value, dict) and isinstance(option, type) and is_dataclass(option):
+            return option(**_known_fields(value, option))
+        if value is not None and isinstance(option, type) and issubclass(option, Enum):
+            return option(value)
+    return value
+
+
+def _known_fields(saved: dict[str, Any], kind: Any) -> dict[str, Any]:
+    """A field that was not saved keeps its default. One that this code lacks is the mark's business."""
+    hints = get_type_hints(kind)
+    names = [field.name for field in fields(kind) if field.init and field.name in saved]
+    return {name: _from_plain(saved[name], hints[name]) for name in names}
+
+
+def _checked(kind: Any, path: Path, values: dict[str, Any], saved: dict[str, Any] | None = None) -> Any:
+    """A config from its standard values and the new fields that were saved, or its complaint with the file's name."""
+    try:
+        return kind(**_known_fields(saved or {}, kind) | values)
+    except (ValueError, TypeError) as error:
+        raise ValueError(f"{path}: {error}") from None
+
+
+def _standard_values(kind: Any, keys: dict[str, str], document: dict[str, Any], path: Path) -> dict[str, Any]:
+    hints = get_type_hints(kind)
+    return {ours: setting(document, key, hints[ours], path) for ours, key in keys.items() if ours in hints}
+
+
+def _scaling_to_json(scaling: RopeScaling | None) -> dict[str, Any] | None:
+    if scaling is None:
+        return None
+    if scaling.original_max_position_embeddings == 0:  # no rotation counts as fast, so all slow down alike
+        return {"rope_type": "linear", "factor": scaling.factor}
+    return {"rope_type": "llama3"} | {name: getattr(scaling, name) for name in STANDARD_FIELDS["rope_scaling"]}
+
+
+def _scaling_from_json(rope: dict[str, Any], saved: dict[str, Any], path: Path) -> RopeScaling | None:
+    rope_type = rope.get("rope_type", rope.get("type", "default"))
+    if rope_type == "default":
+        return None
+    if rope_type == "linear":
+        values = {"factor": setting(rope, "factor", float, path), "original_max_position_embeddings": 0}
+    elif rope_type == "llama3":
+        values = _standard_values(RopeScaling, {name: name for name in STANDARD_FIELDS["rope_scaling"]}, rope, path)
+    else:
+        raise ValueError(
+            f"{path}: the RoPE type {rope_type!r:.40} is not implemented, only 'default', 'linear' and 'llama3'. "
+            "If the model was trained without it, remove the scaling from this file, and keep to its original context"
+        )
+    scaling = _checked(RopeScaling, path, values, setting(saved, "rope_scaling", dict, path, {}))
+    if scaling.factor == 0 or scaling.low_freq_factor >= scaling.high_freq_factor:
+        raise ValueError(f"{path}: its RoPE scaling cannot be right: {rope!r:.200}")
+    return scaling
+
+
+def config_to_json(config: ModelConfig, declared: dict[str, Any] | None = None) -> dict[str, Any]:
+    """In the form of transformers 4, which version 5 reads too.
+
+    `declared` is the config.json of the model that this one came from. Whatever it says that is still true is kept.
+    """
+    declared = declared or {}
+    document = {key: value for key, value in declared.items() if key not in NOT_KEPT and "flatllama" not in key}
+    document["flatllama_version"] = VERSION
+    if new_values := _new_fields_to_json(config):
+        document[FIELDS_KEY] = new_values
     if isinstance(config, MegabyteConfig):
-        return {"model_type": "flatllama_megabyte", "flatllama_version": VERSION, **asdict(config)}
-    scaling = config.rope_scaling and {"rope_type": "llama3", **asdict(config.rope_scaling)}
-    sizes = {theirs: getattr(config, ours) for ours, theirs in HF_KEYS.items()}
-    kind = {"model_type": "llama", "architectures": ["LlamaForCausalLM"], "flatllama_version": VERSION}
-    return kind | sizes | {"rope_scaling": scaling, "hidden_act": "silu", "attention_bias": False, "mlp_bias": False}
+        sizes = {name: value for name, value in vars(config).items() if name in STANDARD_FIELDS["megabyte"]}
+        return document | {"model_type": "flatllama_megabyte"} | sizes
+    document |= {"model_type": "llama", "architectures": ["LlamaForCausalLM"]}
+    document |= {theirs: getattr(config, ours) for ours, theirs in HF_KEYS.items() if hasattr(config, ours)}
+    document |= {"rope_scaling": _scaling_to_json(config.rope_scaling), "hidden_act": "silu"}
+    if declared.get("model_type") != "mistral":
+        return document | {"attention_bias": False, "mlp_bias": False}
+    document |= {"model_type": "mistral", "architectures": ["MistralForCausalLM"]}
+    window = (MISTRAL_DEFAULTS | declared)["sliding_window"]
+    if window is None or window < config.max_seq_len:  # it was trained here, without a window, on a longer context
+        return document | {"sliding_window": None}
+    if window == config.max_seq_len:  # only we are held to the window
+        document["max_position_embeddings"] = max(window, declared.get("max_position_embeddings") or 0)
+    return document | {"sliding_window": window}
+
+
+def with_mark(document: dict[str, Any], arch: str, mark: Mark | None, is_bitnet: bool = False) -> dict[str, Any]:
+    """A model that transformers would compute differently gets a type of its own, which no other tool opens."""
+    suffix = "_changed" if mark else ""
+    if is_bitnet:
+        suffix += "_bitnet"
+    if suffix:
+        document = document | {"model_type": f"flatllama_{arch}{suffix}", "architectures": []}
+    return document | {MARK_KEY: mark} if mark else document
+
+
+def mark_in(document: dict[str, Any], path: Path) -> Mark | None:
+    if MARK_KEY not in document and "_changed" not in str(document.get("model_type")):
+        return None
+    mark = setting(document, MARK_KEY, dict, path)
+    setting(mark, "fields", list, path)
+    if not all(type(number) in (int, float) and abs(number) < 2**63 for number in setting(mark, "probe", list, path)):
+        raise ValueError(f'{path}: "{MARK_KEY}" is damaged')
+    return mark
+
+
+def check_mark(document: dict[str, Any], config: ModelConfig, path: Path) -> None:
+    if reason := difference(mark_in(document, path), config):
+        raise ValueError(f"{path.parent} belongs to other code: {reason}. Use the model.py that made it")
+
+
+def _llama_from_json(document: dict[str, Any], saved: dict[str, Any], path: Path) -> LlamaConfig:
+    rope = setting(document, "rope_parameters", dict, path, {}) or setting(document, "rope_scaling", dict, path, {})
+    if document.get("quantization_config"):
+        raise ValueError(f"{path}: quantization_config is set, and quantized files are not implemented; use floats")
+    given = {key: value for key, value in (document | rope).items() if value is not None}
+    for key, value in HF_FIXED.items():
+        if given.get(key, value) != value:
+            raise ValueError(f"{path}: {key} = {given[key]!r:.60} is not implemented; use transformers for this model")
+    values = _standard_values(LlamaConfig, HF_KEYS, HF_DEFAULTS | given, path)
+    return _checked(LlamaConfig, path, values | {"rope_scaling": _scaling_from_json(rope, saved, path)}, saved)
+
+
+def _mistral_from_json(document: dict[str, Any], saved: dict[str, Any], path: Path) -> LlamaConfig:
+    """Mistral is a Llama whose tokens see only a window of the past. In a context that fits the window, that is all."""
+    document = MISTRAL_DEFAULTS | document
+    config = _llama_from_json(document, saved, path)
+    window = setting(document, "sliding_window", int, path, 0)
+    if not 0 < window < config.max_seq_len:
+        return config
+    print(
+        f"note: {path.parent}: sliding windows are not implemented, so its context here is its sliding_window of "
+        f"{window:,} tokens, and not {config.max_seq_len:,}",
+        file=sys.stderr,
+    )
+    return replace(config, max_seq_len=window)
 
 
 def config_from_json(document: dict[str, Any], path: Path) -> ModelConfig:
+    """The shape in a config.json. One that a changed model.py wrote opens only in the same code."""
     if setting(document, "flatllama_version", int, path, VERSION) > VERSION:
         raise ValueError(f"{path} was written by a newer flatllama; upgrade to open it")
-    if document.get("model_type") in ("flatllama_megabyte", "flatllama_megabyte_bitnet"):
-        return _checked(
-            MegabyteConfig, path, *(setting(document, f.name, f.type, path) for f in fields(MegabyteConfig))
+    saved = setting(document, FIELDS_KEY, dict, path, {})
+    model_type = str(document.get("model_type"))
+    if ours := re.fullmatch(OUR_TYPES, model_type):
+        model_type = ours[1]
+    config: ModelConfig
+    if model_type == "llama":
+        config = _llama_from_json(document, saved, path)
+    elif model_type == "mistral":
+        config = _mistral_from_json(document, saved, path)
+    elif ours:
+        values = _standard_values(MegabyteConfig, {name: name for name in STANDARD_FIELDS["megabyte"]}, document, path)
+        config = _checked(MegabyteConfig, path, values, saved)
+    else:
+        raise ValueError(
+            f"{path}: the architecture {model_type!r:.40} is not implemented, only 'llama' and 'mistral'; "
+            "use transformers for this model"
         )
-    if document.get("model_type") not in ("llama", "flatllama_llama_bitnet"):
-        raise ValueError(f"{path}: the architecture {document.get('model_type')!r} is not implemented, only 'llama'")
-    rope = setting(document, "rope_parameters", dict, path, {}) or setting(document, "rope_scaling", dict, path, {})
-    document = document | rope
-    for key, value in HF_FIXED.items():
-        if document.get(key) not in (None, value):
-            raise ValueError(f"{path}: {key} = {document[key]!r:.60} is not implemented")
-    if (rope_type := rope.get("rope_type", rope.get("type", "default"))) not in ("default", "llama3"):
-        raise ValueError(f"{path}: the RoPE type {rope_type!r} is not implemented, only 'default' and 'llama3'")
-    kinds = {field.name: field.type for field in fields(LlamaConfig)}
-    values = {ours: setting(document, key, kinds[ours], path, HF_DEFAULTS.get(key)) for ours, key in HF_KEYS.items()}
-    if rope_type == "llama3":
-        values["rope_scaling"] = RopeScaling(*(setting(rope, f.name, f.type, path) for f in fields(RopeScaling)))
-    return _checked(LlamaConfig, path, **values)
+    if mark_in(document, path):
+        check_mark(document, config, path)
+    return config
+
+
+def hugging_face_files(folder: Path) -> list[str]:
+    """The names of the files with a model's tensors; none if the folder has no model."""
+    for name in ("model.safetensors", "pytorch_model.bin"):
+        index = folder / f"{name}.index.json"
+        if (folder / name).exists():
+            return [name]
+        if index.exists():
+            return sorted(
+                {Path(str(file)).name for file in setting(read_json(index), "weight_map", dict, index).values()}
+            )
+    return []
 
 
 def hugging_face_tensors(folder: Path) -> dict[str, Stored]:
-    for name in ("model.safetensors", "pytorch_model.bin"):
-        if (folder / name).exists():
-            files = [name]
-        elif (index := folder / f"{name}.index.json").exists():
-            files = sorted(set(map(str, setting(read_json(index), "weight_map", dict, index).values())))
-        else:
-            continue
-        tensors: dict[str, Stored] = {}
-        for file in files:
-            for key, stored in open_file(folder / Path(file).name).items():
-                if tensors.setdefault(key.removeprefix("model."), stored) is not stored:
-                    raise ValueError(f"{folder / file}: {key} is in another shard too")
-        return tensors
-    raise FileNotFoundError(f"{folder} has no model.safetensors or pytorch_model.bin, nor an index of their shards")
-
-
-# PEFT.
-
-ADAPTER_CONFIG = "adapter_config.json"
-OUR_ADAPTER_FILE = "flatllama.json"  # PEFT warns of keys that it does not know, so ours have their own file
-# These say where an adapter came from or how it began. Any other option that is set changes what it computes.
-PEFT_KNOWN = {
-    "peft_type", "peft_version", "task_type", "base_model_name_or_path", "revision", "auto_mapping", "inference_mode",
-    "r", "lora_alpha", "lora_dropout", "use_rslora", "target_modules", "exclude_modules", "layers_to_transform",
-    "layers_pattern", "megatron_core", "qalora_group_size", "runtime_config",
-}  # fmt: skip
-
-
-@dataclass
-class Adapter:
-    """A LoRA adapter, with its tensors under the names of lora.py."""
-
-    folder: Path
-    base: str
-    rank: int
-    alpha: float
-    tensors: dict[str, Stored]
-    base_fingerprint: int | None = None
-
-    @property
-    def targets(self) -> list[str]:
-        return list(dict.fromkeys(name.split(".")[-2] for name in self.tensors))
-
-
-def adapter_to_json(base: str, settings: dict[str, Any]) -> dict[str, Any]:
-    kind = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "base_model_name_or_path": base, "inference_mode": True}
-    names = {"r": "rank", "lora_alpha": "alpha", "lora_dropout": "dropout", "target_modules": "targets"}
-    return kind | {theirs: settings[ours] for theirs, ours in names.items()} | {"bias": "none"}
-
-
-def read_adapter(folder: Path, tensors: dict[str, Stored] | None = None) -> Adapter:
-    get = partial(setting, document := read_json(path := folder / ADAPTER_CONFIG), path=path)
-    if document.get("peft_type") != "LORA":
-        raise ValueError(f"{path}: the adapter type {document.get('peft_type')!r} is not implemented, only 'LORA'")
-    for key, value in document.items():
-        is_plain = (key, value) in (("bias", "none"), ("init_lora_weights", True), ("init_lora_weights", "gaussian"))
-        if value and key not in PEFT_KNOWN and not is_plain:
-            raise ValueError(f"{path}: {key} = {value!r:.60} is not implemented")
-    if tensors is None:
-        file = folder / "adapter_model.safetensors"
-        if not file.exists() and file.with_suffix(".bin").exists():
-            file = file.with_suffix(".bin")
-        tensors = {re.sub(r"^base_model\.model\.(model\.)?|\.weight$", "", k): v for k, v in open_file(file).items()}
-    if not tensors or (rank := get("r", int)) < 1 or not all(re.search(r"\w\.lora_[AB]$", name) for name in tensors):
-        raise ValueError(f"{folder}: expected lora_A and lora_B tensors and no others, of a rank above 0")
-    alpha = get("lora_alpha", float) * (math.sqrt(rank) if document.get("use_rslora") else 1)
-    ours = read_json(folder / OUR_ADAPTER_FILE) if (folder / OUR_ADAPTER_FILE).exists() else {}
-    if setting(ours, "version", int, folder / OUR_ADAPTER_FILE, VERSION) > VERSION:
-        raise ValueError(f"{folder} was written by a newer flatllama; upgrade to open it")
-    base = get("base_model_name_or_path", str, default="")
-    return Adapter(folder, base, rank, alpha, tensors, ours.get("base_fingerprint"))
+    files = hugging_face_files(folder)
+    if not files:
+        raise FileNotFoundError(f"{folder} has no model.safetensors or pytorch_model.bin, nor an index of their shards")
+    tensors: dict[str, Stored] = {}
+    for file in files:
+        for key, stored in open_file(folder / file).items():
+            name = key.removeprefix("_orig_mod.").removeprefix("model.")  # torch.compile adds the first
+            if name in tensors:
+                raise ValueError(f"{folder / file}: {key} is in another shard too")
+            tensors[name] = stored
+    return tensors
 
 
 # Meta.
 
+# Meta's name -> ours, and the axis along which Meta's shards split it (None: each holds it whole).
+META_NAMES = {
+    "tok_embeddings": ("embed_tokens", 0),
+    "norm": ("norm", None),
+    "output": ("lm_head", 0),
+    "attention_norm": ("input_layernorm", None),
+    "ffn_norm": ("post_attention_layernorm", None),
+    "attention.wq": ("self_attn.q_proj", 0),
+    "attention.wk": ("self_attn.k_proj", 0),
+    "attention.wv": ("self_attn.v_proj", 0),
+    "attention.wo": ("self_attn.o_proj", 1),
+    "feed_forward.w1": ("mlp.gate_proj", 0),
+    "feed_forward.w3": ("mlp.up_proj", 0),
+    "feed_forward.w2": ("mlp.down_proj", 1),
+}
+META_PARAMS = {
+    *("dim", "n_layers", "n_heads", "n_kv_heads", "vocab_size", "multiple_of", "ffn_dim_multiplier", "norm_eps"),
+    *("use_scaled_rope", "rope_theta", "max_seq_len", "max_batch_size"),
+}
+
 
 def _meta_config(path: Path, embedding_rows: int) -> LlamaConfig:
     """params.json leaves out the context, the tying and the RoPE factor, so they follow from which Llama it is."""
-    get = partial(setting, params := read_json(path), path=path)
-    known = ("dim", "n_layers", "n_heads", "n_kv_heads", "vocab_size", "multiple_of", "ffn_dim_multiplier", "norm_eps",
-             "use_scaled_rope", "rope_theta", "max_seq_len", "max_batch_size")  # fmt: skip
-    if unknown := [key for key in params if key not in known]:
-        raise ValueError(f"{path}: {unknown[0]} is not implemented")
-    dim, n_layers, multiple = get("dim", int), get("n_layers", int), get("multiple_of", int, default=256) or 1
+    params = read_json(path)
+    for key in params:
+        if key not in META_PARAMS:
+            raise ValueError(f"{path}: {key} is not implemented; use this model's Hugging Face folder")
+    get = partial(setting, params, path=path)
+    dim = get("dim", int)
+    n_layers = get("n_layers", int)
+    multiple = max(1, get("multiple_of", int, default=256))
     ffn_dim = int(get("ffn_dim_multiplier", float, default=1.0) * int(8 * dim / 3))
-    theta, eps = get("rope_theta", float, default=10_000.0), get("norm_eps", float, default=1e-5)
+    rope_theta = get("rope_theta", float, default=10_000.0)
+    norm_eps = get("norm_eps", float, default=1e-5)
+
     is_scaled = get("use_scaled_rope", bool, default=False)
     is_small_llama32 = is_scaled and (dim, n_layers) in ((2048, 16), (3072, 28))
-    is_llama1 = eps == 1e-6 or (dim == 8192 and "n_kv_heads" not in params)
-    context = 131072 if is_scaled else 8192 if theta > 10_000 else 2048 if is_llama1 else 4096
-    return _checked(
-        LlamaConfig, path, embedding_rows if params.get("vocab_size", -1) == -1 else get("vocab_size", int),
-        dim, n_layers, get("n_heads", int), get("n_kv_heads", int, default=0), multiple * math.ceil(ffn_dim / multiple),
-        max_seq_len=get("max_seq_len", int, default=context), rope_theta=theta, norm_eps=eps,
-        rope_scaling=RopeScaling(32 if is_small_llama32 else 8) if is_scaled else None, tie_embeddings=is_small_llama32,
-    )  # fmt: skip
+    if is_scaled:  # Llama 3.1 and later
+        context = 131072
+    elif rope_theta > 10_000:  # Llama 3
+        context = 8192
+    elif norm_eps == 1e-6 or (dim == 8192 and "n_kv_heads" not in params):  # Llama 1
+        context = 2048
+    else:
+        context = 4096
+    values = {
+        "vocab_size": embedding_rows if params.get("vocab_size", -1) == -1 else get("vocab_size", int),
+        "dim": dim,
+        "n_layers": n_layers,
+        "n_heads": get("n_heads", int),
+        "n_kv_heads": get("n_kv_heads", int, default=0),
+        "ffn_dim": multiple * math.ceil(ffn_dim / multiple),
+        "max_seq_len": get("max_seq_len", int, default=context),
+        "rope_theta": rope_theta,
+        "rope_scaling": RopeScaling(32 if is_small_llama32 else 8) if is_scaled else None,
+        "norm_eps": norm_eps,
+        "tie_embeddings": is_small_llama32,
+    }
+    return _checked(LlamaConfig, path, values)
 
 
 def _joined(parts: list[Stored], axis: int | None, rotary_width: int) -> Stored:
     def read() -> Tensor:
-        whole = parts[0].read() if axis is None or not parts[1:] else torch.cat([part.read() for part in parts], axis)
+        is_split = axis is not None and len(parts) > 1
+        whole = torch.cat([part.read() for part in parts], axis or 0) if is_split else parts[0].read()
+        if not rotary_width:
+            return whole
         # Meta rotates channels (2i, 2i + 1) of a head together, and we rotate (i, i + head_dim / 2).
-        return whole.unflatten(0, (-1, rotary_width // 2, 2)).transpose(1, 2).flatten(0, 2) if rotary_width else whole
+        return whole.unflatten(0, (-1, rotary_width // 2, 2)).transpose(1, 2).flatten(0, 2)
 
     shape = [size * len(parts) if i == axis else size for i, size in enumerate(parts[0].shape)]
     return Stored(torch.Size(shape), parts[0].dtype, read)
 
 
 def read_meta_folder(folder: Path) -> tuple[LlamaConfig, dict[str, Stored]]:
-    numbers = [int(m[1]) for path in folder.iterdir() if (m := re.fullmatch(r"consolidated\.(\d\d)\.pth", path.name))]
+    numbers = [int(path.name.split(".")[1]) for path in folder.glob("consolidated.[0-9][0-9].pth")]
     paths = [folder / f"consolidated.{n:02}.pth" for n in range(max(numbers, default=0) + 1)]
-    shards = list(map(open_file, paths))
-    if len((embedding := shards[0].get("tok_embeddings.weight", Stored(torch.Size(), "", Tensor))).shape) != 2:
+    shards = [open_file(path) for path in paths]
+    embedding = shards[0].get("tok_embeddings.weight")
+    if embedding is None or len(embedding.shape) != 2:
         raise ValueError(f"{paths[0]}: the matrix tok_embeddings.weight is missing")
     # Llama 1 and 2 split the embedding by columns, and Llama 3 by rows.
-    by_columns = embedding.shape[1] < setting(read_json(folder / "params.json"), "dim", int, folder / "params.json")
-    config = _meta_config(folder / "params.json", embedding.shape[0] * (1 if by_columns else len(shards)))
+    params = folder / "params.json"
+    rows, columns = embedding.shape
+    by_columns = columns < setting(read_json(params), "dim", int, params)
+    config = _meta_config(params, rows if by_columns else rows * len(shards))
+
     queries = shards[0].get("layers.0.attention.wq.weight")
     share = queries.shape.numel() if queries else 0
     if 0 < share * len(shards) < config.dim**2 and config.dim**2 % share == 0:
@@ -294,11 +365,12 @@ def read_meta_folder(folder: Path) -> tuple[LlamaConfig, dict[str, Stored]]:
         for path, shard in zip(paths, shards, strict=True):
             if name not in shard or name not in shards[0] or shard[name].shape != shards[0][name].shape:
                 raise ValueError(f"{path}: {name} is missing, or has another shape than in the other shards")
-        match = re.fullmatch(r"(layers\.\d+\.)?(.+)\.weight", name)
+        match = re.fullmatch(r"((?:layers\.\d+\.)?)(.+)\.weight", name)
         if not match or match[2] not in META_NAMES:
             raise ValueError(f"{folder}: the tensor {name} is unexpected")
         ours, axis = META_NAMES[match[2]]
-        axis = 1 if ours == "embed_tokens" and by_columns else axis
+        if ours == "embed_tokens" and by_columns:
+            axis = 1
         rotary_width = config.head_dim if ours.endswith(("q_proj", "k_proj")) else 0
-        tensors[f"{match[1] or ''}{ours}.weight"] = _joined([shard[name] for shard in shards], axis, rotary_width)
+        tensors[f"{match[1]}{ours}.weight"] = _joined([shard[name] for shard in shards], axis, rotary_width)
     return config, tensors

@@ -1,0 +1,165 @@
+"""Tells whether model.py still computes Llama, so that a changed model never passes for one.
+
+Weights do not say which code they belong to: with GELU in place of SiLU, every name and shape stays the same. So we
+run a miniature of the model, with fixed weights, and compare a few of its logits with those of the real Llama. A model
+that differs carries its own logits as a mark, and only code that gives the same logits opens it.
+"""
+
+import ast
+import hashlib
+import inspect
+import math
+import zlib
+from contextlib import suppress
+from dataclasses import MISSING, Field, fields, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from model import LlamaConfig, Model, ModelConfig, build
+
+# The miniatures' sizes, for every field that the published architectures have. Any other field is somebody's own.
+LLAMA_SIZES = {
+    "vocab_size": 32,
+    "dim": 32,
+    "n_layers": 6,  # some ideas treat every fourth or sixth layer differently
+    "n_heads": 4,
+    "n_kv_heads": 2,
+    "ffn_dim": 48,
+    "head_dim": 8,
+    "max_seq_len": 320,
+    "rope_theta": 500.0,
+    "norm_eps": 0.01,  # large, so that its place in the formula shows
+}
+SCALING_SIZES = {"factor": 4.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
+MEGABYTE_SIZES = {name: size for name, size in LLAMA_SIZES.items() if name != "head_dim"} | {
+    "patch_size": 4,
+    "dim": 8,
+    "local_dim": 16,
+    "local_layers": 2,
+    "local_heads": 2,
+    "local_kv_heads": 1,
+    "local_ffn_dim": 24,
+}
+STANDARD_FIELDS = {
+    "llama": [*LLAMA_SIZES, "rope_scaling", "tie_embeddings"],
+    "megabyte": list(MEGABYTE_SIZES),
+    "rope_scaling": list(SCALING_SIZES),
+}
+LENGTH = 300  # tokens; an attention window that is longer than this leaves no trace
+TOLERANCE = 2e-4  # fp32 rounding, which differs from one CPU to another, moves the logits by about 2e-6
+
+# What `probe` gives for the published architectures. A test holds the Llamas against transformers.
+STANDARD_PROBES = {
+    "llama": [48544, 1.059378, 0.911124, -0.298293, -0.920922, 0.491355, -2.130879],
+    "llama, tied": [47520, 1.866567, 0.859372, -3.256561, -1.154755, -1.631332, 2.945336],
+    "llama, scaled": [48544, 0.075167, 1.782029, -0.609178, -0.657367, 0.35858, -1.416738],
+    "llama, tied, scaled": [47520, 1.503103, -0.527005, -3.340618, -1.203839, -1.4787, 1.793335],
+    "megabyte": [53920, -0.984105, 1.287157, -0.374725, 1.068833, -0.917779, 0.577524],
+}
+
+Mark = dict[str, list[Any]]  # "fields": the new fields that are not at their defaults; "probe": as `probe` gives it
+
+
+def new_fields(config: Any) -> list[Field]:
+    """The fields that somebody has added to a LlamaConfig, a MegabyteConfig or a RopeScaling."""
+    standard = STANDARD_FIELDS[getattr(config, "arch", "rope_scaling")]
+    return [field for field in fields(config) if field.init and field.name not in standard]
+
+
+def _default(field: Field) -> Any:
+    return field.default if field.default_factory is MISSING else field.default_factory()
+
+
+def _untouched(config: Any) -> dict[str, Any]:
+    """The defaults of the new fields that nobody has set. A default may stand for a derived size, as 0 does."""
+    defaults = {field.name: _default(field) for field in new_fields(config) if _default(field) is not MISSING}
+    left_alone = replace(config, **defaults)
+    return {name: value for name, value in defaults.items() if getattr(config, name) == getattr(left_alone, name)}
+
+
+def _shrunk(config: Any, sizes: dict[str, Any]) -> Any:
+    present = {field.name for field in fields(config)}
+    return replace(config, **{name: size for name, size in sizes.items() if name in present}, **_untouched(config))
+
+
+def _noise(name: str, shape: torch.Size) -> Tensor:
+    """Numbers between -1 and 1 that depend on the name alone, and on no random generator."""
+    digest = bytearray(hashlib.shake_128(name.encode()).digest(shape.numel()))
+    return torch.frombuffer(digest, dtype=torch.int8).view(shape).float() / 128
+
+
+def miniature(config: ModelConfig) -> Model:
+    """A small model with fixed weights. It keeps the config's tying, whether RoPE is scaled, and its new fields."""
+    small = _shrunk(config, LLAMA_SIZES if isinstance(config, LlamaConfig) else MEGABYTE_SIZES)
+    if getattr(small, "rope_scaling", None):
+        small = replace(small, rope_scaling=_shrunk(small.rope_scaling, SCALING_SIZES))
+    model = build(small).float().requires_grad_(False)
+    for name, parameter in model.named_parameters():
+        noise = _noise(name, parameter.shape)
+        parameter.copy_(1 + noise / 2 if parameter.ndim < 2 else 2 * noise / math.sqrt(parameter.shape[-1]))
+    return model.eval()
+
+
+def probe_tokens() -> Tensor:
+    return (16 + 16 * _noise("tokens", torch.Size([1, LENGTH]))).long()
+
+
+def probe(config: ModelConfig) -> list[float]:
+    """The miniature's count of weights, and six of its last logits."""
+    with (
+        torch.random.fork_rng(devices=[]),  # building draws numbers, which the caller must not miss
+        torch.device("cpu"),
+        torch.autocast("cpu", enabled=False),
+        torch.backends.mkldnn.flags(enabled=False, allow_tf32=None),  # which may have been told to round to bf16
+        suppress(Exception),  # changed code may fail at these sizes, in any way
+    ):
+        model = miniature(config)
+        logits = model(probe_tokens())[0, -1, :6]
+        if logits.isfinite().all():
+            return [sum(p.numel() for p in model.parameters()), *(round(logit, 6) for logit in logits.tolist())]
+    # Then only its text can vouch for it: a checksum of model.py, without comments and layout.
+    source = Path(inspect.getfile(build)).read_text(encoding="utf-8")
+    return [zlib.crc32(ast.unparse(ast.parse(source)).encode())]
+
+
+def _standard_probe(config: ModelConfig) -> list[float]:
+    traits = [config.arch]
+    if isinstance(config, LlamaConfig) and config.tie_embeddings:
+        traits.append("tied")
+    if getattr(config, "rope_scaling", None):
+        traits.append("scaled")
+    return STANDARD_PROBES[", ".join(traits)]
+
+
+def _agree(first: list[Any], second: list[Any]) -> bool:
+    return len(first) == len(second) and all(abs(a - b) <= TOLERANCE for a, b in zip(first, second, strict=True))
+
+
+def _parts(config: ModelConfig) -> list[Any]:
+    return [part for part in (config, getattr(config, "rope_scaling", None)) if part]
+
+
+def mark_of(config: ModelConfig) -> Mark | None:
+    """None if this code computes the published architecture for this config."""
+    changed = [
+        field.name for part in _parts(config) for field in new_fields(part) if field.name not in _untouched(part)
+    ]
+    found = probe(config)
+    if not changed and _agree(found, _standard_probe(config)):
+        return None
+    return {"fields": changed, "probe": found}
+
+
+def difference(mark: Mark | None, config: ModelConfig) -> str:
+    """How this code differs from the code that left `mark`, which is None for unchanged code. Empty if it does not."""
+    if mark is None:
+        is_same = _agree(probe(config), _standard_probe(config))
+        return "" if is_same else f"it is a plain {config.arch}, and this model.py computes something else"
+    known = [field.name for part in _parts(config) for field in new_fields(part)]
+    for name in mark["fields"]:
+        if name not in known:
+            return f"it sets the field {name!r}, which this model.py does not have"
+    return "" if _agree(probe(config), mark["probe"]) else "it was made by a model.py that computes something else"
