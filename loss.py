@@ -1,6 +1,7 @@
-"""Cross-entropy that never holds all the logits.
+"""Cross-entropy that never holds all the logits. This file works when copied alone.
 
-    hidden, weight = torch.randn(2, 8, 16, requires_grad=True), torch.randn(100, 16, requires_grad=True)
+    hidden = torch.randn(2, 8, 16, requires_grad=True)  # (batch, time, dim)
+    weight = torch.randn(100, 16, requires_grad=True)  # (vocab, dim)
     summed_cross_entropy(hidden, weight, torch.randint(100, (2, 8))).backward()
 
 Logits are tokens × vocabulary: 4 GB for one 8,192-token sequence of Llama 3, and the usual loss keeps three such
@@ -19,68 +20,91 @@ IGNORE = -100  # a target that does not count
 LOGITS_PER_CHUNK = {"cpu": 2**24, "cuda": 2**28}  # enough rows for the matmuls to run at full speed
 
 
-def _loss_and_gradient(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-    """The summed loss of (tokens, vocab) logits, and its gradient. In fp32 the gradient takes their place."""
-    counted, index = (targets != IGNORE)[:, None], targets.clamp(min=0)[:, None]
-    log_p = logits.float()
-    loss = -torch.log_softmax(log_p, -1, out=log_p).gather(1, index).where(counted, 0).sum()
-    chosen = log_p.gather(1, index).expm1()  # p - 1, taken before p is rounded to bf16
-    return loss, log_p.exp_().mul_(counted).to(logits.dtype).scatter_(1, index, (chosen * counted).to(logits.dtype))
+def summed_cross_entropy(
+    hidden: Tensor,
+    weight: Tensor,
+    targets: Tensor,
+    draws: Tensor | None = None,
+    compiler: Callable[..., Any] | None = None,
+    counted: Tensor | None = None,
+) -> Tensor:
+    """F.cross_entropy(hidden @ weight.T, targets, reduction="sum"), for hidden states of shape (..., dim).
 
-
-@cache
-def _kernel(compiler: Callable[..., Any] | None) -> Any:
-    return compiler(_loss_and_gradient) if compiler else _loss_and_gradient
-
-
-def _sample(logits: Tensor, targets: Tensor, draws: Tensor) -> Tensor:
-    sampled = torch.searchsorted(logits.float().softmax(-1).cumsum_(-1), draws[:, None])[:, 0]
-    return torch.where(targets == IGNORE, IGNORE, sampled.clamp(max=logits.shape[1] - 1))
+    `draws` is for Sophia: with one uniform number for each target, samples from the model's own softmax stand in for
+    the targets. `compiler`, such as torch.compile, is used on a GPU. `counted` lists the flat indices of the targets
+    that are not IGNORE, so that the others can be skipped: a GPU would have to stop to find them.
+    """
+    hidden = hidden.flatten(0, -2)  # (tokens, dim)
+    targets = targets.flatten()
+    if counted is None and hidden.is_cpu and (targets == IGNORE).any():
+        counted = (targets != IGNORE).nonzero()[:, 0]
+    if counted is not None:
+        hidden = hidden.index_select(0, counted)
+        targets = targets[counted]
+        draws = None if draws is None else draws.flatten()[counted]
+    if not torch.is_grad_enabled():  # which tells the function below to make no gradients
+        hidden, weight = hidden.detach(), weight.detach()
+    device = hidden.device.type
+    kernel = _compiled(compiler) if compiler and not hidden.is_cpu else _loss_and_gradient
+    if device == "meta" or not torch.is_autocast_enabled(device):
+        return _ChunkedCrossEntropy.apply(hidden, weight, targets, draws, kernel)
+    hidden = hidden.to(torch.get_autocast_dtype(device))
+    with torch.autocast(device, enabled=False):  # it chooses its dtypes itself, from that of `hidden`
+        return _ChunkedCrossEntropy.apply(hidden, weight, targets, draws, kernel)
 
 
 class _ChunkedCrossEntropy(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, draws: Tensor | None, kernel: Any) -> Tensor:
-        rows = max(1, LOGITS_PER_CHUNK.get(hidden.device.type, 2**26) // len(weight))
         ctx.hidden_grad = torch.empty_like(hidden) if ctx.needs_input_grad[0] else None
         ctx.weight_grad = torch.zeros_like(weight, dtype=torch.float32) if ctx.needs_input_grad[1] else None
-        weight = (weight.floats() if hasattr(weight, "floats") else weight).to(hidden.dtype)  # an int8 head, in scoring
+        if hasattr(weight, "floats"):  # an int8 head, in scoring
+            weight = weight.floats()
+        weight = weight.to(hidden.dtype)
+        rows = max(1, LOGITS_PER_CHUNK.get(hidden.device.type, 2**26) // len(weight))
         loss = torch.zeros((), device=hidden.device)
         for start in range(0, len(hidden), rows):
             chunk = slice(start, start + rows)
             logits = hidden[chunk] @ weight.T  # (rows, vocab)
-            labels = targets[chunk] if draws is None else _sample(logits, targets[chunk], draws[chunk])
-            share, gradient = kernel(logits, labels)
+            labels = targets[chunk] if draws is None else _sample(logits, targets[chunk], draws.flatten()[chunk])
+            share, gradient = kernel(logits, labels)  # _loss_and_gradient; the gradient is (rows, vocab) too
             loss += share
+            # The chain rule through logits = hidden @ weight.T.
             if ctx.hidden_grad is not None:
                 ctx.hidden_grad[chunk] = gradient @ weight
             if ctx.weight_grad is not None and hidden.dtype == torch.float32:
                 ctx.weight_grad.addmm_(gradient.T, hidden[chunk])
-            elif ctx.weight_grad is not None:  # a bf16 matmul, but an fp32 sum over the chunks
+            elif ctx.weight_grad is not None:  # the same as a bf16 matmul, but still summed in fp32
                 ctx.weight_grad += gradient.T @ hidden[chunk]
             del logits, gradient  # before the next chunk's are made
         return loss
 
     @staticmethod
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
-        gradients = [g if g is None else g.mul_(scale) for g in (ctx.hidden_grad, ctx.weight_grad)]
+        """The gradients are ready. They lack only `scale`, whatever the loss was multiplied by since."""
+        gradients = [None if grad is None else grad.mul_(scale) for grad in (ctx.hidden_grad, ctx.weight_grad)]
         del ctx.hidden_grad, ctx.weight_grad  # as their only owner, autograd can keep them without a copy
         return *gradients, None, None, None
 
 
-def summed_cross_entropy(
-    hidden: Tensor, weight: Tensor, targets: Tensor, draws: Tensor | None = None,
-    compiler: Callable[..., Any] | None = None,
-) -> Tensor:  # fmt: skip
-    """F.cross_entropy(hidden @ weight.T, targets, reduction="sum"), for hidden states of shape (..., dim).
+def _loss_and_gradient(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """-Σ log p[target], and its gradient p - onehot(target), for p = softmax(logits). It may overwrite the logits."""
+    counts = (targets != IGNORE)[:, None]  # (rows, 1)
+    index = targets.clamp(min=0)[:, None]
+    log_p = logits.float()
+    torch.log_softmax(log_p, -1, out=log_p)
+    log_p_target = log_p.gather(1, index).where(counts, 0)
+    gradient = log_p.exp_().mul_(counts).to(logits.dtype)
+    gradient.scatter_(1, index, log_p_target.expm1().to(logits.dtype))  # p - 1, taken before p is rounded to bf16
+    return -log_p_target.sum(), gradient
 
-    With `draws`, one uniform number for each target, the targets that count are replaced by samples from the model's
-    own softmax, which is what Sophia's Hessian estimate needs. `compiler`, such as torch.compile, is used
-    on a GPU; on a CPU, working in place is faster.
-    """
-    if not torch.is_grad_enabled():
-        hidden, weight = hidden.detach(), weight.detach()
-    hidden, targets, draws = hidden.flatten(0, -2), targets.flatten(), None if draws is None else draws.flatten()
-    if hidden.is_cpu and not (counted := targets != IGNORE).all():  # a GPU would have to stop and count them
-        hidden, targets, draws = hidden[counted], targets[counted], None if draws is None else draws[counted]
-    return _ChunkedCrossEntropy.apply(hidden, weight, targets, draws, _kernel(None if hidden.is_cpu else compiler))
+
+def _sample(logits: Tensor, targets: Tensor, draws: Tensor) -> Tensor:
+    cumulative = logits.float().softmax(-1).cumsum_(-1)
+    sampled = torch.searchsorted(cumulative, draws[:, None])[:, 0].clamp(max=logits.shape[1] - 1)
+    return torch.where(targets == IGNORE, IGNORE, sampled)
+
+
+@cache
+def _compiled(compiler: Callable[..., Any]) -> Any:
+    return compiler(_loss_and_gradient)
