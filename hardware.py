@@ -1,19 +1,22 @@
-"""The machine and the processes on it: which device, which dtype, whether to compile, and how ranks agree."""
+"""The machine and the processes on it: which device, which dtype, whether to compile, and when to stop."""
 
 import ctypes
 import gc
 import importlib.util
 import logging
+import math
 import mmap
 import os
 import platform
+import re
 import shutil
 import signal
 import sys
 import sysconfig
+import threading
 import timeit
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
@@ -26,19 +29,24 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 DTYPES |= {str(dtype).removeprefix("torch."): dtype for dtype in DTYPES.values()}
 # Dense bf16 TFLOP/s from NVIDIA's data sheets. The first name that matches counts.
 PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H100": 989, "H200 NVL": 835, "H200": 989, "A100": 312, "B200": 2250}
+STOP_SIGNALS = [signal.Signals[name] for name in ("SIGTERM", "SIGINT", "SIGHUP", "SIGUSR1") if hasattr(signal, name)]
+OUT_OF_TIME = -1  # stands in for a signal when train.max_minutes have passed
 
 Compiler = Callable[..., Any]  # torch.compile, with its backend filled in
 
 
 def choose_device(name: str = "auto") -> torch.device:
     is_alone = int(os.environ.get("WORLD_SIZE", 1)) == 1
-    present = {"cuda": torch.cuda.is_available(), "mps": is_alone and torch.backends.mps.is_available(), "cpu": True}
-    name = next(kind for kind in present if present[kind]) if name == "auto" else name
-    if not present.get(name):
-        raise ValueError(f"there is no {name} device for this process; use {' or '.join(filter(present.get, present))}")
+    is_present = {"cuda": torch.cuda.is_available(), "mps": is_alone and torch.backends.mps.is_available(), "cpu": True}
+    present = [kind for kind in is_present if is_present[kind]]
+    if name == "auto":
+        name = present[0]
+    if name not in present:
+        raise ValueError(f"there is no {name} device for this process; use {' or '.join(present)}")
     if name != "cuda":
         return torch.device(name)
-    if (index := int(os.environ.get("LOCAL_RANK", 0))) >= torch.cuda.device_count():
+    index = int(os.environ.get("LOCAL_RANK", 0))
+    if index >= torch.cuda.device_count():
         raise ValueError(f"there are more processes than GPUs; set --nproc_per_node {torch.cuda.device_count()}")
     return torch.device("cuda", index)
 
@@ -70,44 +78,70 @@ def training_dtypes(name: str, device: torch.device) -> tuple[torch.dtype, torch
     return torch.float32, torch.bfloat16 if is_mixed else torch.float32
 
 
-def find_compiler(device: torch.device) -> Compiler | None:
-    """torch.compile with the backend in TORCH_COMPILE_BACKEND, or None and a note if it cannot work here."""
-    backend, missing = os.environ.get("TORCH_COMPILE_BACKEND") or "inductor", ""
+def compiler_lacks(device: torch.device) -> str:
+    """What torch.compile needs and does not find here, if anything."""
+    if (os.environ.get("TORCH_COMPILE_BACKEND") or "inductor") != "inductor":
+        return ""
+    if not shutil.which(os.environ.get("CXX") or ("clang++" if sys.platform == "darwin" else "g++")):
+        return "a C++ compiler"
+    if not Path(sysconfig.get_path("include"), "Python.h").exists():
+        return "Python's development headers"
+    if device.type == "mps" or (device.type == "cuda" and not importlib.util.find_spec("triton")):
+        return "a CPU, or CUDA with Triton"
+    return ""
+
+
+def find_compiler(device: torch.device, decoding: bool = False) -> Compiler | None:
+    """torch.compile with the backend in TORCH_COMPILE_BACKEND, or None and a warning if it cannot work here."""
+    backend = os.environ.get("TORCH_COMPILE_BACKEND") or "inductor"
     if backend not in torch.compiler.list_backends(exclude_tags=()):
         raise ValueError(f"TORCH_COMPILE_BACKEND={backend} is not a backend of torch.compile; try inductor")
-    if backend == "inductor":
-        if not shutil.which(os.environ.get("CXX") or ("clang++" if sys.platform == "darwin" else "g++")):
-            missing = "a C++ compiler"
-        elif not Path(sysconfig.get_path("include"), "Python.h").exists():
-            missing = "Python's development headers"
-        elif device.type == "mps" or (device.type == "cuda" and not importlib.util.find_spec("triton")):
-            missing = "a CPU, or CUDA with Triton"
-    if missing:
-        print(f"note: running in eager mode, because torch.compile needs {missing}", file=sys.stderr)
+    if compiler_lacks(device):
+        print(f"warning: running in eager mode, because torch.compile needs {compiler_lacks(device)}", file=sys.stderr)
         return None
     torch._dynamo.config.specialize_float = True  # with dynamic shapes, a norm's eps would have a block traced twice
-    # Checking every tensor's size again, after the guards have, is a tenth of a decoding step.
-    return partial(torch.compile, backend=backend, options={"size_asserts": False} if backend == "inductor" else None)
+    # Checking every tensor's size again is a tenth of a decoding step. Training keeps the checks, since they also
+    # cover what attention kernels return.
+    options = {"size_asserts": False} if decoding and backend == "inductor" else None
+    return partial(torch.compile, backend=backend, options=options)
+
+
+def data_sheet_flops(card: str) -> float | None:
+    known = (tflops * 1e12 for name, tflops in PEAK_TFLOPS.items() if re.search(rf"{name}(?!\d)", card))
+    return next(known, None)
 
 
 @cache
 def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
     """What MFU is a share of: the data sheet's figure for a known GPU, or else the best of a few matmuls."""
-    for name, tflops in PEAK_TFLOPS.items():
-        if dtype == torch.bfloat16 and name in describe(device):
-            return tflops * 1e12
+    known = data_sheet_flops(describe(device))
+    if known and dtype == torch.bfloat16:
+        return known
     best = 0.0
-    for size in (256, 512, 1024, 2048, 4096):
+    for size in (256, 512, 1024, 2048, 4096, 8192):
         x, out = torch.ones(2, size, size, dtype=dtype, device=device)
         seconds = min(timeit.repeat(partial(_multiply, x, out), number=1, repeat=4))
         best = max(best, 2 * size**3 / seconds)
-        if seconds > 0.005:  # long enough to be near the peak, and the next size would hold up the start
+        if size >= 512 and seconds > 0.002:  # long enough to be near the peak; the next would hold up the start
             break
     return best
 
 
 def _multiply(x: torch.Tensor, out: torch.Tensor) -> None:
     torch.mm(x, x, out=out)[0, 0].item()
+
+
+def total_memory(device: torch.device) -> float:
+    """The bytes that this process could have at the very most, or infinity if that cannot be told."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    if sys.platform != "linux":  # the others make more swap space as it is needed
+        return math.inf
+    kilobytes = re.findall(r"(?:MemTotal|SwapTotal): +(\d+)", Path("/proc/meminfo").read_text())
+    memory, swap = (1024 * int(count) for count in kilobytes)
+    with suppress(OSError, ValueError):  # a container's limit, if there is one
+        memory = min(memory, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return (memory + swap) / int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
 def peak_memory_mb(device: torch.device) -> float:
@@ -132,16 +166,18 @@ def tune_malloc(is_lean: bool = False) -> None:
     """
     if platform.libc_ver()[0] != "glibc":
         return
+    libc = ctypes.CDLL(None)
     if is_lean:
-        ctypes.CDLL(None).mallopt(-3, 2**21)  # M_MMAP_THRESHOLD
-    else:
-        libc, size = ctypes.CDLL(None), min(2**33, os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE // 4)
-        libc.mallopt(-4, 0)  # M_MMAP_MAX: everything comes from the heap
-        libc.mallopt(-1, -1)  # M_TRIM_THRESHOLD: which never shrinks
-        libc.valloc.restype = ctypes.c_void_p
-        if addresses := ctypes.c_void_p(libc.valloc(ctypes.c_size_t(size))):  # no memory yet, until it is touched
-            libc.madvise(addresses, ctypes.c_size_t(size), 14)  # MADV_HUGEPAGE
-            libc.free(addresses)
+        libc.mallopt(-3, 2**21)  # M_MMAP_THRESHOLD
+        return
+    libc.mallopt(-4, 0)  # M_MMAP_MAX: everything comes from the heap
+    libc.mallopt(-1, -1)  # M_TRIM_THRESHOLD: which never shrinks
+    size = ctypes.c_size_t(min(2**33, os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE // 4))
+    libc.valloc.restype = ctypes.c_void_p
+    addresses = ctypes.c_void_p(libc.valloc(size))  # no memory yet, until it is touched
+    if addresses:
+        libc.madvise(addresses, size, 14)  # MADV_HUGEPAGE
+        libc.free(addresses)
 
 
 @cache
@@ -157,8 +193,9 @@ class World:
     device: torch.device
     rank: int = 0
     size: int = 1
-    signal_seen: int = 0  # by this process
+    signal_seen: int = 0  # by this process: one of STOP_SIGNALS, or OUT_OF_TIME
     stop_signal: int = 0  # by any process, as of the last `add_up`
+    meetings: int = 0  # how often the ranks have met in `add_up`
 
     @classmethod
     def find(cls, device: str) -> "World":
@@ -169,10 +206,15 @@ class World:
         _freeze_imports()
         logging.getLogger("torch._higher_order_ops.wrap").setLevel(logging.ERROR)  # advice meant for a model's author
         if self.device.type == "cuda":
+            if "PYTORCH_ALLOC_CONF" not in os.environ:  # segments that can grow leave fewer holes between tensors
+                os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
             torch.cuda.set_device(self.device)
-            torch.backends.cuda.matmul.fp32_precision = "tf32"
+            torch.set_float32_matmul_precision("high")  # TF32
         else:
             tune_malloc(is_lean)
+            # oneDNN keeps a kernel for each of the last 1,024 shapes, and examples bring new shapes in every step.
+            os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "64")
+            os.environ.setdefault("LRU_CACHE_CAPACITY", "64")
 
     def to_device(self, array: Any) -> torch.Tensor:
         if self.device.type == "cuda":  # from pinned memory, the host does not wait for the copy
@@ -181,32 +223,45 @@ class World:
 
     def add_up(self, *values: torch.Tensor) -> list[float]:
         """Sum scalars over the ranks and bring them to the host. News of a signal rides along."""
-        flags = [torch.full_like(values[0], self.signal_seen == number) for number in (signal.SIGINT, signal.SIGTERM)]
-        totals = torch.stack([*values, *flags])
+        reasons = [*STOP_SIGNALS, OUT_OF_TIME]
+        seen = self.to_device([float(self.signal_seen == reason) for reason in reasons])
+        totals = torch.cat([torch.stack(values), seen])
         if self.size > 1:
             dist.all_reduce(totals)
-        *sums, interrupted, terminated = totals.tolist()
-        self.stop_signal = signal.SIGTERM if terminated else signal.SIGINT if interrupted else 0
-        return sums
+        sums = totals.tolist()
+        votes = zip(reasons, sums[len(values) :], strict=True)
+        self.stop_signal = next((reason for reason, count in votes if count), 0)
+        self.meetings += 1
+        return sums[: len(values)]
 
     @contextmanager
-    def joined(self) -> Iterator[None]:
-        """Connect the ranks, silence all but the first, and turn SIGINT and SIGTERM into a request to stop."""
-
-        def on_signal(number: int, _: object) -> None:
-            if self.signal_seen and number == signal.SIGINT and self.size == 1:
-                raise KeyboardInterrupt  # a second Ctrl-C does not wait
-            self.signal_seen = number
-
+    def connected(self) -> Iterator[None]:
+        """Connect the ranks, unless that is done, and silence all but the first."""
+        is_ours = self.size > 1 and not dist.is_initialized()
+        if is_ours:
+            dist.init_process_group("nccl" if self.device.type == "cuda" else "gloo")
         with ExitStack() as stack:
-            if is_ours := self.size > 1 and not dist.is_initialized():
-                dist.init_process_group("nccl" if self.device.type == "cuda" else "gloo")
             if self.rank > 0:
                 nowhere = stack.enter_context(open(os.devnull, "w", encoding="utf-8"))
                 stack.enter_context(redirect_stdout(nowhere))
                 stack.enter_context(redirect_stderr(nowhere))
-            for number in (signal.SIGINT, signal.SIGTERM):
-                stack.callback(signal.signal, number, signal.signal(number, on_signal))
             yield
-            if is_ours:  # not after an error, when it could wait for ever for the other ranks
-                dist.destroy_process_group()
+        if is_ours:  # not after an error, when it could wait for ever for the other ranks
+            dist.destroy_process_group()
+
+    @contextmanager
+    def joined(self) -> Iterator[None]:
+        """As `connected`, and each of STOP_SIGNALS becomes a request to stop after the step."""
+
+        def on_signal(number: int, _: object) -> None:
+            if self.signal_seen > 0 and number == signal.SIGINT and self.size == 1:
+                raise KeyboardInterrupt  # a second Ctrl-C does not wait
+            self.signal_seen = number
+
+        with self.connected(), ExitStack() as stack:
+            for number in STOP_SIGNALS:
+                is_nohup = number.name == "SIGHUP" and signal.getsignal(number) == signal.SIG_IGN
+                if not is_nohup and threading.current_thread() is threading.main_thread():
+                    before = signal.signal(number, on_signal)
+                    stack.callback(signal.signal, number, before)
+            yield
