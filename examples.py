@@ -1,45 +1,73 @@
-"""Fine-tuning examples: rows in any of the usual layouts, to conversations, to tokens with a loss on the answers."""
+"""Fine-tuning examples: rows to tokens with a loss on the answers, and those to batches.
 
-import csv
+layouts.py says what a row's fields mean, and the tokenizer's chat template lays a conversation out.
+"""
+
 import hashlib
-import io
 import math
-import re
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from data import IGNORE, MAX_ROW_CHARS, Rows, find_files, read_rows, text_blocks
-from tokenizer import Message, Tokenizer
+from chat import Refused
+from data import IGNORE, WORKERS, cached, in_order
+from files import BLOCK, Report, as_list, map_array, read_rows, with_progress
+from layouts import HINT, KNOWN, LAYOUTS, ROLES, LeftOut, Row, interpret  # noqa: F401
+from survey import Reading, survey
+from tokenizer import Tokenizer
 
-ROLES = {"system": "system", "user": "user", "human": "user", "assistant": "assistant", "gpt": "assistant"}
-LAYOUTS = [("input_ids", "labels"), ("messages",), ("conversations",), ("instruction", "output"),
-           ("prompt", "completion")]  # fmt: skip
-HINT = "data.prompt_field and data.response_field name any two columns"
-KNOWN = "messages, conversations, instruction and output, prompt and completion, or input_ids and labels"
+PROCESSES_PAY_FROM = 2**20  # bytes of input
 
 
 @dataclass(eq=False)
 class Examples:
-    """The same calls as a Corpus, for rows of unequal length. They stay in memory, and are never cached on disk."""
+    """The same calls as a Corpus, for rows of unequal length."""
 
-    ids: list[np.ndarray] = field(default_factory=list)
-    labels: list[np.ndarray] = field(default_factory=list)  # the same ids, or IGNORE where there is no loss
+    ids: Sequence[np.ndarray] = field(default_factory=list)
+    labels: Sequence[np.ndarray] = field(default_factory=list)  # the same ids, or IGNORE where there is no loss
     truncated: int = 0
     dropped: int = 0
+    report: Report = field(default_factory=Report)
 
     def __len__(self) -> int:
         return len(self.ids)
 
+    def batch(self, indices: Sequence[int | None]) -> tuple[np.ndarray, np.ndarray]:
+        """Inputs and targets, padded on the right to the longest. None stands for a row without targets."""
+        longest = max((len(self.ids[index]) - 1 for index in indices if index is not None), default=2)
+        inputs = np.zeros((len(indices), longest), np.int64)
+        targets = np.full_like(inputs, IGNORE)
+        for row, index in enumerate(indices):
+            if index is not None:
+                ids = self.ids[index]
+                inputs[row, : len(ids) - 1] = ids[:-1]
+                targets[row, : len(ids) - 1] = self.labels[index][1:]
+        return inputs, targets
+
+    def count(self, indices: Sequence[int]) -> tuple[int, int]:
+        tokens = sum(len(self.ids[i]) - 1 for i in indices)
+        targets = sum(int((self.labels[i][1:] != IGNORE).sum()) for i in indices)
+        return tokens, targets
+
     @property
     def token_count(self) -> int:
-        return sum(len(ids) - 1 for ids in self.ids)
+        total = self.ids.total if isinstance(self.ids, _Mapped) else sum(map(len, self.ids))
+        return total - len(self)
 
     @property
     def fingerprint(self) -> str:
+        if isinstance(self.ids, _Mapped):
+            return self.ids.fingerprint()
         digest = hashlib.sha256()
         for ids, labels in zip(self.ids, self.labels, strict=True):
             digest.update(ids.tobytes() + labels.tobytes())
@@ -47,30 +75,20 @@ class Examples:
 
     def split(self, fraction: float) -> tuple["Examples", "Examples"]:
         cut = len(self) - math.ceil(len(self) * fraction)
-        first = Examples(self.ids[:cut], self.labels[:cut], self.truncated, self.dropped)
-        return first, Examples(self.ids[cut:], self.labels[cut:])
-
-    def count(self, indices: Sequence[int]) -> tuple[int, int]:
-        tokens = sum(len(self.ids[i]) - 1 for i in indices)
-        return tokens, sum(int((self.labels[i][1:] != IGNORE).sum()) for i in indices)
-
-    def batch(self, indices: Sequence[int | None]) -> tuple[np.ndarray, np.ndarray]:
-        """Inputs and targets, padded on the right to the longest. None stands for a row without targets."""
-        rows = {row: index for row, index in enumerate(indices) if index is not None}
-        inputs = np.zeros((len(indices), max((len(self.ids[i]) - 1 for i in rows.values()), default=2)), np.int64)
-        targets = np.full_like(inputs, IGNORE)
-        for row, i in rows.items():
-            length = len(self.ids[i]) - 1
-            inputs[row, :length], targets[row, :length] = self.ids[i][:-1], self.labels[i][1:]
-        return inputs, targets
+        first = replace(self, ids=self.ids[:cut], labels=self.labels[:cut])
+        return first, Examples(self.ids[cut:], self.labels[cut:], report=self.report)
 
     def describe(self, tokenizer: Tokenizer) -> str:
-        """The first example as the model sees it, and what did not fit."""
-        names, shown, was_trained = {i: name.encode() for name, i in tokenizer.special.items()}, b"", False
+        """What did not fit, and the first example as the model sees it."""
+        names = {i: name.encode() for name, i in tokenizer.special.items()}
+        shown = b""
+        was_trained = False
         for token, is_trained in zip(self.ids[0], self.labels[0] != IGNORE, strict=True):
-            shown += ("" if is_trained == was_trained else "⟦" if is_trained else "⟧").encode()
-            shown, was_trained = shown + names.get(token, tokenizer.pieces[token]), is_trained
-        counts = f"{len(self):,} examples; {self.truncated:,} were truncated, {self.dropped:,} had no targets"
+            if is_trained != was_trained:
+                shown += ("⟦" if is_trained else "⟧").encode()
+            shown += names.get(token, tokenizer.pieces[token])
+            was_trained = is_trained
+        counts = f"{len(self):,} examples; {self.truncated:,} were truncated, {self.dropped:,} were left out"
         return f"{counts}. The first, with its ⟦trained part⟧:\n{shown.decode(errors='replace')}⟧"
 
 
@@ -80,119 +98,215 @@ def unpadded(targets: np.ndarray) -> np.ndarray:
     return np.flatnonzero(matters | (np.arange(targets.shape[1]) < 2))
 
 
-def _layout(row: dict[str, Any], fields: tuple[str, ...]) -> tuple[str, ...] | None:
-    return next((keys for keys in ([fields] if fields else LAYOUTS) if all(key in row for key in keys)), None)
-
-
-def _text(row: dict[str, Any], key: str) -> str:
-    value = row.get(key)
-    if isinstance(value, list) and all(isinstance(part, dict) and part.get("type") == "text" for part in value):
-        value = "".join(_text(part, "text") for part in value)
-    if value is not None and type(value) not in (str, int, float):
-        raise ValueError(f'"{key}" must be text')
-    return "" if value is None else str(value)
-
-
-def _turns(value: Any, key: str) -> list[Message]:
-    if not isinstance(value, list) or not all(isinstance(turn, dict) for turn in value):
-        raise ValueError(f'"{key}" must be a list of turns')
-    turns = []
-    for number, turn in enumerate(value, 1):
-        role, content = str(turn.get("role", turn.get("from"))).lower(), "content" if "content" in turn else "value"
-        if role not in ROLES or content not in turn or turn.get("tool_calls"):
-            raise ValueError(f"turn {number} needs a role among {', '.join(ROLES)}, and text as its only content")
-        turns.append({"role": ROLES[role], "content": _text(turn, content)})
-    return turns
-
-
-def _conversation(row: dict[str, Any], keys: tuple[str, ...]) -> list[Message]:
-    system = [{"role": "system", "content": _text(row, "system")}] if row.get("system") else []
-    if len(keys) == 1 or all(isinstance(row[key], list) for key in keys):
-        return system + [turn for key in keys for turn in _turns(row[key], key)]
-    question = "\n\n".join(filter(None, [_text(row, keys[0]), _text(row, "input") if keys[0] == "instruction" else ""]))
-    return [*system, {"role": "user", "content": question}, {"role": "assistant", "content": _text(row, keys[1])}]
-
-
-def _tokens(row: dict[str, Any], tokenizer: Tokenizer, fields: tuple[str, ...]) -> tuple[list[int], list[int]]:
-    if (keys := _layout(row, fields)) is None:
-        found = ", ".join(f'"{key:.30}"' for key in list(row)[:10])
-        raise ValueError(f"expected {' and '.join(fields) or KNOWN} (found {found}); {HINT}")
-    if keys == LAYOUTS[0]:
-        ids, labels, valid = row["input_ids"], row["labels"], range(tokenizer.vocab_size)
-        if not (isinstance(ids, list) and isinstance(labels, list) and len(ids) == len(labels)):
-            raise ValueError('"input_ids" and "labels" must be lists of one length')
-        if not all(type(i) is int and i in valid for i in [*ids, *(label for label in labels if label != IGNORE)]):
-            raise ValueError(f"ids must be whole numbers from 0 to {valid[-1]}, or {IGNORE} for a label without loss")
-        return ids, labels
-    messages = _conversation(row, keys)
-    if not any(message["role"] == "assistant" and message["content"].strip() for message in messages):
-        return [], []
-    ids, spoken = tokenizer.encode_chat(messages)
-    return ids, [token if is_spoken else IGNORE for token, is_spoken in zip(ids, spoken, strict=True)]
-
-
-def _csv_header(head: str, fields: tuple[str, ...]) -> tuple[int, str, list[str]] | None:
-    """The header's line, the delimiter and the column names. A spreadsheet may have a title above the header."""
-    wanted = {key.strip().lower(): key for key in fields}
-    for number, line in enumerate(head.split("\n", 20)[:20]):
-        for delimiter in ",;\t|":
-            names = [name.strip().lower() for name in next(csv.reader([line[:10_000]], delimiter=delimiter), [])]
-            names = [wanted.get(name, name) for name in names]
-            if len(_layout(dict.fromkeys(names), fields) or ()) == 2:
-                return number, delimiter, names
-    return None
-
-
-def _csv_rows(path: Path, header_line: int, delimiter: str, names: list[str]) -> Rows:
-    csv.field_size_limit(MAX_ROW_CHARS)
-    lines, line = list(io.StringIO("".join(text_blocks(path))))[header_line + 1 :], header_line + 2
-    reader = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=True)
-    try:
-        for cells in reader:
-            if any(cells[len(names) :]):
-                raise csv.Error(f"it has more cells than the header; put quotes around a text that holds {delimiter!r}")
-            if any(cell.strip() for cell in cells):
-                yield f"{path}:{line}", dict(zip(names, cells + [""] * len(names), strict=False))
-            line = header_line + 2 + reader.line_num
-    except csv.Error as error:
-        raise ValueError(f"{path}:{line}: this row is not valid CSV: {error}") from None
-
-
-def _rows(path: Path, fields: tuple[str, ...], other_field: str = "text") -> Rows | None:
-    keys = [*(fields or (key for layout in LAYOUTS for key in layout)), "system", "input", "token_ids", other_field]
-    if rows := read_rows(path, keys):
-        return rows
-    header = _csv_header(next(text_blocks(path)), fields)
-    return _csv_rows(path, *header) if header else None
-
-
 def holds_examples(sources: Sequence[str], fields: tuple[str, ...], text_field: str) -> bool:
-    """Whether these files are examples to fine-tune on, and not text, going by the first row of the first."""
-    path = find_files(sources)[0]
-    if fields or re.search(r"\.[ct]sv(\.gz|\.zstd?)?$", path.name.lower()):
-        return True
-    _, first = next(_rows(path, (), text_field) or iter(()), ("", {}))
-    return text_field == "text" and _layout(first, ()) is not None
+    """Whether these files are examples to fine-tune on, and not text."""
+    return bool(fields) or survey(sources, Reading(fields, text_field)).kind == "examples"
 
 
-def load_examples(sources: Sequence[str], tokenizer: Tokenizer, seq_len: int, fields: tuple[str, ...] = ()) -> Examples:
-    """`fields` names a prompt column and a response column; without it, each row's layout is recognised."""
-    examples = Examples()
-    for path in find_files(sources):
-        if (rows := _rows(path, fields)) is None:
-            raise ValueError(f"{path}: expected JSON, CSV or Parquet rows with {' and '.join(fields) or KNOWN}; {HINT}")
+def load_examples(
+    sources: Sequence[str],
+    tokenizer: Tokenizer,
+    seq_len: int,
+    fields: tuple[str, ...] = (),
+    cache_dir: str | Path | None = None,
+    encoding: str = "",
+    files: list[Path] | None = None,
+    keep_old: bool = False,
+) -> Examples:
+    """The examples of `sources`, or of the chosen `files` among them.
+
+    `fields` names a prompt column and a response column; without it, each row's layout is recognised. With a
+    `cache_dir` the examples are tokenized once and mapped. Without one they stay in memory, and nothing is written.
+    """
+    reading = Reading(tuple(fields), encoding=encoding)
+    names = ", ".join(as_list(sources))
+    if files is None:
+        found = survey(sources, reading)
+        if found.kind != "examples" or not found.columns.issuperset(fields):
+            raise ValueError(
+                f"{names}: expected JSON, CSV or Parquet rows with {' and '.join(fields) or KNOWN}; {HINT}"
+            )
+        files = found.files
+    encoder = _Encoder(tokenizer, seq_len, reading)
+    if cache_dir:
+        recipe = ["examples", tokenizer.chat_fingerprint, fields, encoding]
+        _, report = cached(str(cache_dir), sources, recipe, files, seq_len, encoder.writer(files), keep_old)
+        examples = Examples(*_Mapped.open(Path(report.cache)))
+    else:
+        report = Report()
+        pairs = list(encoder.encode_files(files, report))
+        examples = Examples([pair[0] for pair in pairs], [pair[1] for pair in pairs])
+    if not examples:
+        reasons = "; ".join(f"{count:,} {reason}" for reason, count in report.left_out.items()) or "there are no rows"
+        raise ValueError(f"{names}: no example has an answer within data.seq_len = {seq_len} tokens ({reasons})")
+    return replace(examples, truncated=report.truncated, dropped=report.left_out.total(), report=report)
+
+
+# Rows to tokens.
+
+Job = tuple[str, list[tuple[str, Row]]]  # a file's name, and some of its rows
+
+
+@dataclass
+class _Encoder:
+    tokenizer: Tokenizer
+    seq_len: int
+    reading: Reading
+
+    def encode_row(self, row: Row, report: Report) -> np.ndarray:
+        """(2, tokens): an example's ids and its labels."""
+        unused: list[str] = []
+        try:
+            ids, labels = self.tokens(interpret(row, self.reading.fields, "text", unused), report)
+        finally:
+            report.unused.update(set(unused))
+        targets = np.flatnonzero(labels[1:] != IGNORE) + 1
+        fitting = targets[targets <= self.seq_len]
+        if len(fitting) == 0:
+            raise LeftOut("with no answer within data.seq_len" if len(targets) else "without targets")
+        if len(fitting) < len(targets):
+            report.truncated += 1
+        end = fitting[-1] + 1  # what follows the last target teaches nothing
+        return np.array([ids[:end], labels[:end]], np.int32)
+
+    def tokens(self, meaning: list[Row] | str | tuple[list, list], report: Report) -> tuple[np.ndarray, np.ndarray]:
+        tokenizer = self.tokenizer
+        if isinstance(meaning, list):
+            try:
+                ids, spoken = tokenizer.encode_chat(meaning)
+            except Refused:
+                raise LeftOut("refused by the chat template") from None
+            report.controls.update(tokenizer.count_controls("\n".join(turn["content"] for turn in meaning)))
+            return np.array(ids), np.where(spoken, ids, IGNORE)
+        if isinstance(meaning, str):
+            report.controls.update(tokenizer.count_controls(meaning))
+            document = np.array([tokenizer.start_id, *tokenizer.encode(meaning), tokenizer.eos_id])
+            return document, document
+        ids, labels = meaning
+        values = {*ids, *(set(labels) - {IGNORE})}
+        if values and not 0 <= min(values) <= max(values) < tokenizer.vocab_size:
+            raise ValueError(f"ids must be from 0 to {tokenizer.vocab_size - 1}, or {IGNORE} for a label without loss")
+        return np.array(ids), np.array(labels)
+
+    def encode_job(self, job: Job) -> list[tuple[str, list[np.ndarray], Report]]:
+        file, rows = job
+        pairs = []
+        report = Report()
         for where, row in rows:
             try:
-                ids, labels = (np.array(values, np.int32) for values in _tokens(row, tokenizer, fields))
+                pairs.append(self.encode_row(row, report))
+            except LeftOut as reason:
+                report.left_out[str(reason)] += 1
             except ValueError as error:
                 raise ValueError(f"{where}: {error}") from None
-            targets = np.flatnonzero(labels[1 : seq_len + 1] != IGNORE)
-            if len(targets) == 0:
-                examples.dropped += 1
-                continue
-            examples.truncated += int((labels[seq_len + 1 :] != IGNORE).any())
-            examples.ids.append(ids[: targets[-1] + 2])  # what follows the last target teaches nothing
-            examples.labels.append(labels[: targets[-1] + 2])
-    if not examples.ids:
-        raise ValueError(f"{', '.join(sources)}: no example has an answer within data.seq_len = {seq_len} tokens")
-    return examples
+        return [(file, pairs, report)]
+
+    def jobs(self, files: list[Path]) -> Iterator[Job]:
+        for file, progress in with_progress(files):
+            rows: list[tuple[str, Row]] = []
+            size = 0
+            for where, row in read_rows(file, self.reading.columns, progress, self.reading.encoding) or ():
+                rows.append((where, row))
+                size += len(str(row))
+                if size >= BLOCK:
+                    yield str(file), rows
+                    rows, size = [], 0
+            yield str(file), rows
+
+    def encode_files(self, files: list[Path], report: Report) -> Iterator[np.ndarray]:
+        is_large = sum(file.stat().st_size for file in files) >= PROCESSES_PAY_FROM
+        # Chat templates run in Python, so only processes use all cores. A forked one starts at once, with no imports.
+        pool: Executor = ThreadPoolExecutor(1)
+        work = self.encode_job
+        if is_large and sys.platform == "linux" and not multiprocessing.current_process().daemon:
+            pool = ProcessPoolExecutor(WORKERS, multiprocessing.get_context("fork"), _start_worker, (self,))
+            work = _work  # type: ignore[assignment]
+        with pool:
+            for file, pairs, part in in_order(pool, work, self.jobs(files)):
+                report.left_out.update(part.left_out)
+                report.unused.update(part.unused)
+                report.controls.update(part.controls)
+                report.truncated += part.truncated
+                report.sequences[file] += len(pairs)
+                report.add(file, b"".join(pair.tobytes() for pair in pairs), rows=len(pairs))
+                yield from pairs
+
+    def writer(self, files: list[Path]) -> Any:
+        def write(folder: Path, report: Report) -> tuple[str, bool]:
+            end = 0
+            with (folder / "pairs.bin").open("wb") as pairs, (folder / "bounds.bin").open("wb") as bounds:
+                bounds.write(end.to_bytes(8, "little"))
+                for pair in self.encode_files(files, report):
+                    end += pair.size
+                    pairs.write(pair.astype("<i4").tobytes())
+                    bounds.write(end.to_bytes(8, "little"))
+            return "", True
+
+        return write
+
+
+_worker: list[_Encoder] = []  # in a worker process, its encoder
+
+
+def _start_worker(encoder: _Encoder) -> None:
+    def end_with_parent() -> None:  # or the workers of a killed run would hold its locks for ever
+        multiprocessing.parent_process().join()  # type: ignore[union-attr]
+        os._exit(1)
+
+    _worker.append(encoder)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent
+    threading.Thread(target=end_with_parent, daemon=True).start()
+
+
+def _work(job: Job) -> list[tuple[str, list[np.ndarray], Report]]:
+    return _worker[0].encode_job(job)
+
+
+# Examples in the cache.
+
+
+@dataclass(eq=False)
+class _Mapped(Sequence[np.ndarray]):
+    """The ids or the labels of cached examples, as a list would give them."""
+
+    folder: Path
+    pairs: np.ndarray  # the first example's ids, then its labels, then the second's ids, ...
+    bounds: np.ndarray  # (examples + 1,): where each example starts in `pairs`, and the last one ends
+    half: int  # 0 for the ids, 1 for the labels
+
+    @classmethod
+    def open(cls, folder: Path) -> tuple["_Mapped", "_Mapped"]:
+        pairs = np.asarray(map_array(folder / "pairs.bin", "<i4"))
+        bounds = np.asarray(map_array(folder / "bounds.bin", "<i8"))
+        return cls(folder, pairs, bounds, 0), cls(folder, pairs, bounds, 1)
+
+    def __len__(self) -> int:
+        return len(self.bounds) - 1
+
+    def __getitem__(self, index: Any) -> Any:
+        chosen = range(len(self))[index]
+        if isinstance(chosen, int):
+            return self.pairs[self.bounds[chosen] : self.bounds[chosen + 1]].reshape(2, -1)[self.half]
+        if chosen.step != 1:
+            return [self[i] for i in chosen]
+        return replace(self, bounds=self.bounds[chosen.start : chosen.start + len(chosen) + 1])
+
+    @property
+    def total(self) -> int:
+        return int(self.bounds[-1] - self.bounds[0]) // 2
+
+    def fingerprint(self) -> str:
+        """The hash that a list of these examples has. It is kept, so that a second start need not read them all."""
+        start, end = 4 * int(self.bounds[0]), 4 * int(self.bounds[-1])
+        kept = self.folder / f"fingerprint-{start}-{end}"
+        with suppress(OSError, ValueError):
+            if len(known := kept.read_text()) == 32:
+                return known
+        digest = hashlib.sha256()
+        with (self.folder / "pairs.bin").open("rb") as file:
+            file.seek(start)
+            for place in range(start, end, BLOCK):
+                digest.update(file.read(min(BLOCK, end - place)))
+        with suppress(OSError):  # the cache may be read-only
+            kept.write_text(digest.hexdigest()[:32])
+        return digest.hexdigest()[:32]

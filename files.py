@@ -35,6 +35,7 @@ from typing import Any
 
 import chardet
 import numpy as np
+from tqdm import tqdm
 
 STDLIB = "@stdlib"  # a corpus that every Python has: its help topics and its own sources
 BLOCK = 2**18  # text is read, and handed to the tokenizer, about this many bytes at a time
@@ -58,12 +59,21 @@ class Report:
     rows: Counter[str] = field(default_factory=Counter)  # documents or examples that are used
     tokens: Counter[str] = field(default_factory=Counter)  # tokens that joined the stream
     sequences: Counter[str] = field(default_factory=Counter)  # rows that are a sequence of their own
-    digests: dict[str, str] = field(default_factory=dict)  # a hash of the file's tokens
+    digests: dict[str, int] = field(default_factory=dict)  # a checksum of the file's tokens
     left_out: Counter[str] = field(default_factory=Counter)  # a reason -> rows
     unused: Counter[str] = field(default_factory=Counter)  # a field that nothing reads -> rows that fill it
     controls: Counter[str] = field(default_factory=Counter)  # a control token -> times it is spelt and stays text
     skipped: dict[str, str] = field(default_factory=dict)  # a file that is left out -> the reason
+    truncated: int = 0  # examples that lost some targets to seq_len
     cache: str = ""  # the folder of the cache entry
+
+    def __post_init__(self) -> None:
+        for name in ("rows", "tokens", "sequences", "left_out", "unused", "controls"):
+            setattr(self, name, Counter(getattr(self, name)))  # JSON gives them back as dicts
+
+    def add(self, file: str, tokens: bytes, rows: int) -> None:
+        self.rows[file] += rows
+        self.digests[file] = zlib.crc32(tokens, self.digests.get(file, 0))
 
 
 # Finding files.
@@ -159,6 +169,25 @@ def _folders(folder: str, seen: set[Path], skipped: dict[str, str]) -> Iterator[
 # Files to bytes.
 
 
+def with_progress(files: list[Path]) -> Iterator[tuple[Path, Progress]]:
+    """Each file, with the function that moves one progress bar over them all."""
+    total = sum(file.stat().st_size for file in files)
+    interval = 0.1 if sys.stderr.isatty() else 10  # spare a log file
+    done = 0
+    with tqdm(total=total, desc="tokenizing", unit="B", unit_scale=True, delay=1, mininterval=interval) as bar:
+        for file in files:
+            yield file, lambda read: bar.update(done + read - bar.n)  # noqa: B023
+            done += file.stat().st_size
+
+
+def map_array(path: Path, dtype: str) -> np.ndarray:
+    """A file of numbers as an array, of which the system reads only the parts that are used."""
+    try:
+        return np.memmap(path, dtype, "r") if path.stat().st_size else np.empty(0, dtype)
+    except OSError as error:
+        raise OSError(f"{path} cannot be mapped into memory ({error}); set data.cache_dir to another disk") from None
+
+
 def _require(package: str, path: Path) -> Any:
     try:
         return importlib.import_module(package)
@@ -174,7 +203,7 @@ def byte_blocks(path: Path, progress: Progress = int) -> Iterator[bytes]:
         if magic.startswith(b"\x1f\x8b"):
             stream = gzip.GzipFile(fileobj=file)
         elif magic.startswith(b"\xfd7zXZ\0"):
-            stream = lzma.LZMAFile(file)
+            stream = lzma.LZMAFile(file)  # noqa: SIM115
         elif re.match(rb"BZh\d(1AY&SY|\x17rE8P)", magic):
             stream = bz2.BZ2File(file)
         is_zstd = magic.startswith((b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18"))
@@ -221,6 +250,8 @@ def _choose_encoding(content: bytes, name: object, encoding: str) -> str:
     """Unicode can be told by its form. Code pages cannot be told apart, so there `encoding` decides."""
     found = chardet.detect(content, include_encodings=ENCODINGS, max_bytes=len(content), compat_names=False)["encoding"]
     if found == "cp1252" and not encoding:
+        if not content.decode(errors="ignore").isascii():
+            return "utf-8"  # with a stray byte, which must be an error, and not garble the characters around it
         advice = "If that is wrong, save it as UTF-8, or for data set data.encoding"
         _note_once(f"{name} is not valid UTF-8, so it is read as Windows-1252. {advice}")
     if found is None or found == "cp1252":
@@ -546,6 +577,13 @@ def list_of(row: dict[str, Any], key: str) -> list[Any]:
     if not isinstance(value, list):
         raise ValueError(f'"{key}" must be a list, or in a CSV cell the JSON of one')
     return value
+
+
+def check_ids(ids: np.ndarray, vocab_size: int, where: object) -> None:
+    outside = ids[(ids < 0) | (ids >= vocab_size)]
+    if len(outside):
+        advice = "set data.tokenizer to the tokenizer that made these ids"
+        raise ValueError(f"{where}: token id {outside[0]} is outside 0 to {vocab_size - 1}; {advice}")
 
 
 def _document(row: dict[str, Any], text_field: str, report: Report) -> str | np.ndarray:

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import data
+import files
 from data import IGNORE, Corpus, batch_indices, find_files, load_corpus, micro_batches, permute
 from tokenizer import load_tokenizer
 
@@ -57,7 +58,7 @@ def test_rows_read_the_same_however_they_were_saved(tmp_path, spelling, name):
 @pytest.mark.parametrize("block", [5, 16, 61])
 @pytest.mark.parametrize("spelling", ["bom-crlf-blank-lines", "utf-16", "array", "indented-array"])
 def test_rows_may_straddle_the_blocks_that_are_read(tmp_path, monkeypatch, spelling, block):
-    monkeypatch.setattr(data, "BLOCK", block)
+    monkeypatch.setattr(files, "BLOCK", block)
     assert load(tmp_path, SPELLINGS[spelling]).stream.tolist() == packed(DOCUMENTS)
 
 
@@ -75,12 +76,13 @@ def test_zstd_of_several_frames_is_read_and_a_cut_one_is_refused(tmp_path):
         load(tmp_path, content[:-5], "b.zst")
 
 
-def test_parquet_is_read_and_a_bad_row_is_named(tmp_path):
+def test_parquet_is_read_and_a_null_row_is_counted(tmp_path):
     arrow, parquet = oracle("pyarrow"), oracle("pyarrow.parquet")
     parquet.write_table(arrow.table({"id": [1, 2, 3], "text": DOCUMENTS, "other": ["a", None, "c"]}), tmp_path / "a")
     assert load_corpus([str(tmp_path / "a")], BYTES, 4).stream.tolist() == packed(DOCUMENTS)
-    with pytest.raises(ValueError, match="row 2.*must be a string"):
-        load_corpus([str(tmp_path / "a")], BYTES, 4, text_field="other")
+    other = load_corpus([str(tmp_path / "a")], BYTES, 4, text_field="other")
+    assert other.stream.tolist() == packed("ac")
+    assert (other.report.left_out, set(other.report.unused)) == ({'without "other"': 1}, {"id", "text"})
     with pytest.raises(ValueError, match="damaged"):
         load(tmp_path, (tmp_path / "a").read_bytes()[:-9], "cut.parquet")
 
@@ -92,7 +94,7 @@ def test_parquet_is_read_and_a_bad_row_is_named(tmp_path):
         ('{"text": "a"}\n{"text": "cut', r"file.jsonl:2: .*not valid JSON"),
         ('{"text": "a"\n{"text": "b"}\n', r"file.jsonl:1: .*not valid JSON"),
         ('{"content": "a"}', r'file.jsonl:1: no "text" field \(found "content"\); set data.text_field'),
-        ('{"text": null}', r"file.jsonl:1: .*must be a string"),
+        ('{"text": ["a"]}', r"file.jsonl:1: .*must be text"),
         ('{"text": "\\ud83d"}', r"file.jsonl:1: .*surrogate"),
         ('{"text": "a"}\n"b"', r"file.jsonl:2: expected a JSON object"),
         ('[{"text": "a"},\n', r"file.jsonl:2: expected a JSON object, found 'the end'"),
@@ -106,7 +108,7 @@ def test_parquet_is_read_and_a_bad_row_is_named(tmp_path):
         ('{"text": "a", "b": ' + "[" * 10**6, r"nests more than 100"),
         ('{"text": "é"}\n'.encode() + b'{"text": "\xff"}', r"file.jsonl:2: .*not utf-8"),
         (random.Random(0).randbytes(5000), "binary file"),
-        (b"ELF\0\0\1" * 50, "binary file"),
+        (b"\x7fELF\2\1\1" + bytes(50), "binary file"),
         (gzip.compress(JSONL.encode())[:-9], "cut short"),
         ("", "no text"),
         ('{"text": ""}\n', "no text"),
@@ -120,10 +122,10 @@ def test_bad_input_is_explained_and_leaves_no_cache(tmp_path, content, message):
 
 
 def test_a_row_past_the_limit_is_refused_without_reading_all_of_it(tmp_path, monkeypatch):
-    monkeypatch.setattr(data, "MAX_ROW_CHARS", 1000)
+    monkeypatch.setattr(files, "MAX_ROW_CHARS", 1000)
     endless = iter(lambda: "x" * 100, None)
     with pytest.raises(ValueError, match="f:1: this row is over 1,000 characters"):
-        next(data._json_rows(data.chain(['{"text": "'], endless), "f"))
+        next(files._json_rows(files.chain(['{"text": "'], endless), "f"))
 
 
 def test_folders_and_globs_expand_in_natural_order_without_hidden_files(tmp_path):
@@ -142,7 +144,7 @@ def test_folders_and_globs_expand_in_natural_order_without_hidden_files(tmp_path
 
 @pytest.mark.parametrize("source", ["smollm", "llama3_file", "sentencepiece_file"])
 def test_a_long_text_gets_the_ids_that_it_would_get_in_one_piece(tmp_path, monkeypatch, request, source):
-    monkeypatch.setattr(data, "BLOCK", 300)
+    monkeypatch.setattr(files, "BLOCK", 300)
     tokenizer = load_tokenizer(request.getfixturevalue(source))
     stream = load(tmp_path, SAMPLE_TEXT, "a.txt", tokenizer=tokenizer).stream.tolist()
     assert stream == [tokenizer.start_id, *tokenizer.encode(SAMPLE_TEXT), tokenizer.eos_id]
@@ -161,7 +163,7 @@ def test_the_cache_is_reused_until_a_file_changes_or_it_is_damaged(tmp_path, mon
     cache, path = str(tmp_path / "cache"), tmp_path / "a.txt"
     first = load(tmp_path, "one", "a.txt", cache_dir=cache)
     with monkeypatch.context() as patch:
-        patch.setattr(data, "_write_cache", None)
+        patch.setattr(data, "_write_tokens", None)
         assert load_corpus([str(path)], BYTES, 9, cache_dir=cache).fingerprint == first.fingerprint
     before = path.stat()
     time.sleep(0.02)

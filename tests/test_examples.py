@@ -98,12 +98,8 @@ def test_what_is_cut_or_has_no_targets_is_counted(tmp_path):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        (
-            "a.jsonl",
-            jsonl([{"prompt": "a", "completion": "b"}, {"prompt": "a"}]),
-            r'a.jsonl:2: expected .*found "prompt"',
-        ),
-        ("a.jsonl", jsonl([{"messages": [{"role": "tool", "content": "secret"}]}]), "a.jsonl:1: turn 1 needs a role"),
+        ("a.jsonl", jsonl([{"prompt": "secret", "completion": None}]), "1 with an empty prompt or answer"),
+        ("a.jsonl", jsonl([{"messages": [{"content": "secret"}]}]), "a.jsonl:1: .*turn 1 needs a role"),
         ("a.jsonl", jsonl([{"prompt": {"a": "secret"}, "completion": "b"}]), 'a.jsonl:1: "prompt" must be text'),
         ("a.jsonl", jsonl([{"input_ids": [1, 2], "labels": [1]}]), "a.jsonl:1: .*one length"),
         ("a.jsonl", jsonl([{"input_ids": [1, 257], "labels": [1, 2]}]), "a.jsonl:1: ids must be"),
