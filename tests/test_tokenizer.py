@@ -1,11 +1,29 @@
 import gzip
+import hashlib
 import json
+import pickle
 import shutil
 
 import pytest
 import sentencepiece
+import tokenizers
+from tokenizer_folders import (
+    KINDS,
+    MARKERS,
+    TEXT,
+    added,
+    export,
+    in_transformers,
+    learnt_bpe,
+    learnt_json,
+    learnt_sentencepiece,
+    make_folder,
+    tiktoken_file,
+    write,
+)
 
-from tokenizer import TextStream, load_tokenizer, train_bpe
+import tokenizer
+from tokenizer import ByteTokenizer, SentencePiece, TextStream, load_tokenizer, train_bpe
 
 from helpers import SAMPLE_TEXT, SCRIPTS, cli, launch, oracle
 
@@ -24,7 +42,7 @@ CHAT = [
 def pairs(smollm, llama3_file, sentencepiece_file):
     """Kind -> our tokenizer, and the encode function of its makers' library."""
     meta = oracle("llama_models.llama3.tokenizer").Tokenizer(llama3_file)
-    fast = oracle("tokenizers").Tokenizer.from_file(str(smollm / "tokenizer.json"))
+    fast = tokenizers.Tokenizer.from_file(str(smollm / "tokenizer.json"))
     fast.encode_special_tokens = True  # as text, which is all that we ever do
     return {
         "json": (load_tokenizer(smollm), lambda text: fast.encode(text).ids),
@@ -114,29 +132,132 @@ def test_only_answers_and_their_end_tokens_are_spoken(pairs):
         assert ours.bos_id is None or ours.encode_chat(CHAT[1:2])[0].count(ours.bos_id) == 1
 
 
-def swap_merges(spec):
-    merges = spec["model"]["merges"]
-    merges[0], merges[1] = merges[1], merges[0]
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_folder_and_its_export_give_the_ids_of_transformers(tmp_path, kind):
+    folder = make_folder(kind, tmp_path)
+    ours = load_tokenizer(folder)
+    result = export(ours, tmp_path / "result")
+    again, source, served = load_tokenizer(result), in_transformers(folder), in_transformers(result)
+    assert ours.vocab_size == len(source) == len(served) and again.pieces == ours.pieces
+    for text in [*SCRIPTS, TEXT[:2000], "<think>a <think> b<think>", "  two"]:
+        ids = ours.encode(text)
+        assert [ours.bos_id, *ids] == source.encode(text) == served.encode(text), text
+        assert again.encode(text) == ids
+    ids = ours.encode("the statement is evaluated")
+    assert ours.decode(ids) == "the statement is evaluated" == source.decode(ids).strip()
 
 
-@pytest.mark.parametrize(
-    ("change", "message"),
-    [
-        (lambda spec: spec.update(normalizer={"type": "NFC"}), "normalizer"),
-        (lambda spec: spec.update(pre_tokenizer={"type": "Whitespace"}), "pre-tokenizer"),
-        (lambda spec: spec["model"].update(type="Unigram"), "not a byte-level BPE"),
-        (lambda spec: spec["model"].update(dropout=0.1), "dropout"),
-        (lambda spec: spec["added_tokens"][3].update(special=False), "added token"),
-        (lambda spec: spec["model"]["merges"].pop(5), "do not lead to"),
-        (swap_merges, "order of its merges"),
-        (lambda spec: spec["model"].pop("vocab"), "damaged"),
-    ],
-)
-def test_a_tokenizer_json_that_we_cannot_reproduce_is_refused(tmp_path, smollm, change, message):
-    change(spec := json.loads((smollm / "tokenizer.json").read_bytes()))
-    (tmp_path / "tokenizer.json").write_text(json.dumps(spec))
-    with pytest.raises(ValueError, match=f"tokenizer.json.*{message}"):
-        load_tokenizer(tmp_path)
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_text_in_parts_has_the_ids_of_the_whole(tmp_path, monkeypatch, kind):
+    ours = load_tokenizer(make_folder(kind, tmp_path))
+    whole = ours.encode(TEXT[:3000])
+    cut = TEXT.index(" the ", 1000)
+    assert ours.encode(TEXT[:cut]) + ours.encode(TEXT[cut:3000], continues=True) == whole
+    monkeypatch.setattr(tokenizer, "LONGEST_TEXT", 50)
+    assert ours.encode(TEXT[:3000]) == whole
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_spelt_control_tokens_are_counted_and_only_allowed_ones_become_ids(tmp_path, kind):
+    folder = make_folder(kind, tmp_path)
+    ours = load_tokenizer(folder)
+    text = "one</s>two </s> <|im_end|>"
+    before = ours.fingerprint
+    assert ours.count_controls(text) == {"</s>": 2, "<|im_end|>": 1}
+    assert not {ours.eos_id, ours.special["<|im_end|>"]} & set(ours.encode(text))
+    ours.allow(["</s>"])
+    assert ours.count_controls(text) == {"<|im_end|>": 1} and ours.fingerprint != before
+    copy = pickle.loads(pickle.dumps(ours))
+    assert copy.encode(text) == ours.encode(text) and ours.special["<|im_end|>"] not in copy.encode(text)
+    assert ours.encode(text[:15]) == in_transformers(folder).encode(text[:15], add_special_tokens=False)
+    with pytest.raises(ValueError, match="'<eos>' is not a control token.*</s>"):
+        ours.allow(["<eos>"])
+
+
+def test_a_piece_that_the_folder_declares_a_control_token_is_not_made_from_text(tmp_path):
+    model = learnt_sentencepiece(model_type="bpe", user_defined_symbols="<|end|>")
+    settings = {"additional_special_tokens": ["<|end|>"]}
+    ours = load_tokenizer(write(tmp_path, {"tokenizer.model": model, "tokenizer_config.json": settings}))
+    ids = ours.encode("the<|end|> end")
+    assert ours.special["<|end|>"] == 3 and 3 not in ids and ours.decode(ids) == "the<|end|> end"
+
+
+def test_truncation_padding_and_dropout_in_a_file_do_not_touch_the_data(tmp_path):
+    library = tokenizers.Tokenizer.from_buffer(learnt_json("byte_level"))
+    expected = library.encode(TEXT[:500], add_special_tokens=False).ids
+    library.enable_truncation(8)
+    library.enable_padding(length=1000)
+    library.model.dropout = 0.5
+    library.save(str(tmp_path / "tokenizer.json"))
+    assert load_tokenizer(tmp_path).encode(TEXT[:500]) == expected
+
+
+def test_tokens_in_added_tokens_json_have_their_ids_and_the_configs_eos_stops(tmp_path):
+    files = {
+        "tokenizer.model": learnt_bpe(),
+        "tokenizer_config.json": {"tokenizer_class": "LlamaTokenizer"},
+        "added_tokens.json": {"[PAD]": 500, "<|done|>": 501},
+        "config.json": {"model_type": "llama", "eos_token_id": 501},
+    }
+    ours = load_tokenizer(write(tmp_path, files))
+    for folder in (tmp_path, export(ours, tmp_path / "result")):
+        assert ours.encode("a<|done|>b") == in_transformers(folder).encode("a<|done|>b", add_special_tokens=False)
+    assert ours.stop_ids == {2, 501} and ours.vocab_size == 502
+
+
+def test_a_reserved_token_takes_the_name_that_the_settings_give_it(tmp_path):
+    settings = {"added_tokens_decoder": {"267": added("<|mine|>")}}
+    ours = load_tokenizer(write(tmp_path, {"tokenizer.model": tiktoken_file(), "tokenizer_config.json": settings}))
+    served = in_transformers(export(ours, tmp_path / "result"))
+    assert ours.special["<|mine|>"] == served.convert_tokens_to_ids("<|mine|>") == 267
+    assert ours.vocab_size == len(served) == 265 + 256
+
+
+@pytest.mark.parametrize("kind", ["sentencepiece", "both"])
+def test_added_tokens_without_a_row_are_dropped_from_every_file_unless_they_are_needed(tmp_path, kind):
+    folder = make_folder(kind, tmp_path, pad_token="<think>", additional_special_tokens=MARKERS)
+    ours = load_tokenizer(write(folder, {"added_tokens.json": {"<think>": 502}, "special_tokens_map.json": {}}))
+    ours.fit_to(501)
+    served = in_transformers(export(ours, tmp_path / "result"))
+    assert ours.vocab_size == len(served) == 501
+    assert not any(b"<think>" in file.read_bytes() for file in (tmp_path / "result").iterdir())
+    with pytest.raises(ValueError, match="501 tokens, but the model only 499"):
+        ours.fit_to(499)
+    with pytest.raises(ValueError, match=r"'<\|im_end\|>' is needed"):
+        load_tokenizer(make_folder(kind, tmp_path / "chat", eos_token="<|im_end|>")).fit_to(501)
+
+
+def test_control_tokens_with_empty_names_keep_their_own(tmp_path):
+    ours = load_tokenizer(make_folder("sentencepiece", tmp_path, bos_token="", eos_token=added(""), unk_token=""))
+    served = in_transformers(export(ours, tmp_path / "result"))
+    assert (served.unk_token_id, served.bos_token_id, served.eos_token_id) == (0, 1, 2)
+
+
+@pytest.mark.usefixtures("smollm")  # which skips the test where there is no hub
+def test_a_hub_name_gives_gpt2s_ids():
+    ours = load_tokenizer("openai-community/gpt2")
+    assert ours.encode("Hello world") == [15496, 995]
+    assert (ours.bos_id, ours.eos_id, ours.vocab_size) == (None, 50256, 50257)
+    with pytest.raises(FileNotFoundError, match="no tokenizer here"):
+        load_tokenizer("absent/tokenizer.model")
+
+
+def test_stored_runs_find_the_fingerprint_that_they_know(tmp_path):
+    def stored(definition, sizes):
+        return hashlib.sha256(definition + sizes).hexdigest()
+
+    learnt = load_tokenizer(write(tmp_path / "learnt", {"tokenizer.model": learnt_bpe()}))
+    for ours in (learnt, load_tokenizer(export(learnt, tmp_path / "result"))):
+        assert ours.fingerprint == stored(learnt_bpe(), b"500 1 2")
+    as_bytes = load_tokenizer(export(load_tokenizer("bytes"), tmp_path / "bytes"))
+    assert isinstance(as_bytes, ByteTokenizer) and as_bytes.fingerprint == stored(b"", b"257 None 256")
+
+
+def test_of_much_text_an_even_sample_is_learnt_from(monkeypatch, capsys):
+    monkeypatch.setattr(tokenizer, "SAMPLE_CHARS", 20_000)
+    model = train_bpe(["the early words"] * 5000 + ["some later ones"] * 5000, 300)
+    assert {"▁early", "▁later"} <= set(SentencePiece(model).vocabulary)
+    assert "one line in 64" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -146,19 +267,15 @@ def test_a_tokenizer_json_that_we_cannot_reproduce_is_refused(tmp_path, smollm, 
         (b"", "not a"),
         (b"\n\xff\xff", "damaged"),
         (b"IQ== 0\n?\n", "line 2"),
+        (b'{"model": {}}', "damaged"),
+        (b'{"model": {"type": "BPE", "vocab": {"a": 0}, "merges": ["a b"]}}', "damaged"),
+        (b'{"model": {"type": "BPE", "vocab": {"a": 0}, "merges": []}}', "no end-of-text token"),
     ],
 )
 def test_a_file_that_is_no_tokenizer_is_explained(tmp_path, content, message):
     (tmp_path / "tokenizer.model").write_bytes(content)
     with pytest.raises(ValueError, match=message):
         load_tokenizer(tmp_path)
-
-
-def test_an_unknown_chat_template_is_refused_only_for_chat(tmp_path, sentencepiece_file):
-    shutil.copy(sentencepiece_file, tmp_path / "tokenizer.model")
-    (tmp_path / "tokenizer_config.json").write_text('{"chat_template": "<|user|>"}')
-    with pytest.raises(ValueError, match="chat template"):
-        load_tokenizer(tmp_path).encode_chat(CHAT)
 
 
 def test_the_command_learns_a_vocabulary_and_encodes_in_any_locale(tmp_path):
@@ -183,4 +300,4 @@ def test_learning_skips_hidden_folders_and_names_a_cut_archive(tmp_path):
     (tmp_path / "text/.git/index").write_bytes(b"\xff\0")
     (tmp_path / "text/z.gz").write_bytes(gzip.compress(SAMPLE_TEXT.encode())[:-50])
     result = cli("tokenizer.py", "train", tmp_path / "text", "--vocab_size", 400, "--out", tmp_path / "out")
-    assert result.returncode == 2 and "z.gz: this compressed file is damaged" in result.stderr
+    assert result.returncode == 2 and "z.gz: this file is damaged" in result.stderr
