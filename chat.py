@@ -72,7 +72,7 @@ def encode_chat(tokenizer: Tokenizer, messages: list[Message]) -> tuple[list[int
 def _as_text(tokenizer: Tokenizer, message: Message) -> Message:
     """The message, with a BREAK after the first character of each control token that it spells."""
     names = tuple(name for name in tokenizer.special if name not in tokenizer.allowed)
-    safe = {}
+    safe: Message = {}
     for key, value in message.items():
         if isinstance(value, str):
             if re.search("[\ud800-\udfff]", value):
@@ -140,7 +140,8 @@ def _answer_start(template: "Template", messages: list[Message], turn: int, text
     for earlier in messages[:turn]:
         said = str(earlier.get("content", "")).strip()
         if earlier["role"] != "assistant" and prompt is not None and said in prompt and said not in text:
-            raise Refused(f"the chat template drops the {earlier['role']} message once it is answered")
+            advice = "move its text into the user's turn, or set data.chat_template"
+            raise Refused(f"the chat template drops a {earlier['role']} message once it is answered; {advice}")
     before, _ = _around_answer(template, messages, turn)
     return _shared_start(text, before)
 

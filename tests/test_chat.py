@@ -211,7 +211,7 @@ def test_a_template_that_drops_the_system_message_of_an_answered_question_is_ref
         "{% for m in messages if m.role != 'system' %}"
         "{{ messages[0].content if loop.last and m.role == 'user' }}{{ m.content + eos_token }}{% endfor %}"
     )
-    with pytest.raises(Refused, match="drops the system message"):
+    with pytest.raises(Refused, match="drops a system message"):
         ours.encode_chat([{"role": "system", "content": "Be brief."}, QUESTION, ANSWER])
 
 
