@@ -19,14 +19,15 @@ from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import numpy as np
 from filelock import FileLock
 
-from files import BLOCK, Content, Report, as_list, check_ids, find_files, map_array, read_documents, with_progress
+from files import Part, Report, absolute, as_list, check_ids, find_files, map_array, read_jobs
 
-from files import MAX_NESTING, MAX_ROW_CHARS, STDLIB, Progress, Rows, read_rows, text_blocks  # noqa: F401 # isort: skip
+from files import BLOCK, MAX_NESTING, MAX_ROW_CHARS, STDLIB, Content, Progress, Rows  # noqa: F401  # isort: skip
+from files import read_documents, read_rows, text_blocks  # noqa: F401  # isort: skip
 
 IGNORE = -100  # a target that does not count
 CACHE_VERSION = 2
@@ -159,7 +160,7 @@ def load_corpus(
     dtype = "<u2" if tokenizer.vocab_size <= 2**16 else "<u4"
 
     def write(folder: Path, report: Report) -> tuple[str, bool]:
-        return _write_tokens(folder, _jobs(files, text_field, encoding, report), tokenizer, seq_len, dtype, report)
+        return _write_tokens(folder, read_jobs(files, text_field, encoding, report), tokenizer, seq_len, dtype, report)
 
     recipe = [tokenizer.fingerprint, text_field, encoding]
     fingerprint, report = cached(cache_dir, sources, recipe, files, seq_len, write, keep_old)
@@ -171,32 +172,7 @@ def load_corpus(
     return corpus
 
 
-class _Part(NamedTuple):
-    file: str
-    where: str
-    content: Content  # a document, or a part of a long one
-    opens: bool
-    closes: bool
-
-
-def _jobs(files: list[Path], text_field: str | None, encoding: str, report: Report) -> Iterator[list[_Part]]:
-    """Lists of parts, each worth a thread's while."""
-    job: list[_Part] = []
-    size = 0
-    is_open = False
-    for file, progress in with_progress(files):
-        for where, content, closes in read_documents(file, text_field, progress, encoding, report):
-            if len(content) or is_open:
-                job.append(_Part(str(file), where, content, not is_open, closes))
-                size += len(content)
-                is_open = not closes
-            if size >= BLOCK:
-                yield job
-                job, size = [], 0
-    yield job
-
-
-def _encode(part: _Part, tokenizer: Tokenizer) -> np.ndarray:
+def _encode(part: Part, tokenizer: Tokenizer) -> np.ndarray:
     """A document is BOS, if the model has one, then its text, then the end-of-text token."""
     if isinstance(part.content, np.ndarray):
         check_ids(part.content, tokenizer.vocab_size, part.where)
@@ -211,9 +187,11 @@ def _encode(part: _Part, tokenizer: Tokenizer) -> np.ndarray:
 
 
 def _write_tokens(
-    folder: Path, jobs: Iterator[list[_Part]], tokenizer: Tokenizer, seq_len: int, dtype: str, report: Report
+    folder: Path, jobs: Iterator[list[Part]], tokenizer: Tokenizer, seq_len: int, dtype: str, report: Report
 ) -> tuple[str, bool]:
-    def encode_job(job: list[_Part]) -> list[tuple[_Part, np.ndarray]]:
+    """Returns the fingerprint, and whether some documents came as ids, where seq_len decides which are rows."""
+
+    def encode_job(job: list[Part]) -> list[tuple[Part, np.ndarray]]:
         return [(part, _encode(part, tokenizer)) for part in job]
 
     start = tokenizer.eos_id if tokenizer.bos_id is None else tokenizer.bos_id
@@ -272,8 +250,8 @@ def cached(
 ) -> tuple[str, Report]:
     """An entry's fingerprint and report. `write` fills a new one, and says if it holds for this seq_len only."""
     root = cache_root(cache_dir)
-    name = _hash([CACHE_VERSION, [os.path.abspath(source) for source in as_list(sources)], recipe])
-    state = _hash([(str(f), s.st_size, s.st_mtime_ns, s.st_ctime_ns) for f in files for s in [f.stat()]])
+    name = _hash([CACHE_VERSION, [str(absolute(source)) for source in as_list(sources)], recipe])
+    state = _hash([list(map(str, files)), [(s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in map(os.stat, files)]])
     general, specific = root / f"{name}-{state}", root / f"{name}-{state}-{seq_len}"
     entry = _read_entry(general) or _read_entry(specific)  # without the lock, since the disk may be read-only
     if not entry:

@@ -21,7 +21,7 @@ import numpy as np
 
 from chat import Refused
 from data import IGNORE, WORKERS, cached, in_order
-from files import BLOCK, Report, as_list, map_array, read_rows, with_progress
+from files import BLOCK, Report, as_list, map_array, with_progress
 from layouts import HINT, KNOWN, LAYOUTS, ROLES, LeftOut, Row, interpret  # noqa: F401
 from survey import Reading, survey
 from tokenizer import Tokenizer
@@ -205,7 +205,7 @@ class _Encoder:
         for file, progress in with_progress(files):
             rows: list[tuple[str, Row]] = []
             size = 0
-            for where, row in read_rows(file, self.reading.columns, progress, self.reading.encoding) or ():
+            for where, row in self.reading.rows(file, progress) or ():
                 rows.append((where, row))
                 size += len(str(row))
                 if size >= BLOCK:

@@ -31,7 +31,7 @@ from fnmatch import fnmatchcase
 from functools import cache
 from itertools import chain, islice, pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import chardet
 import numpy as np
@@ -42,6 +42,8 @@ BLOCK = 2**18  # text is read, and handed to the tokenizer, about this many byte
 MAX_ROW_CHARS = 64 * 2**20
 MAX_NESTING = 100
 ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
+WEIGHTS = ("weight", "sample_weight", "loss_weight")  # fields that say how much a row counts
+PER_TOKEN = ("labels", "attention_mask", "position_ids", "completion_mask", "assistant_masks", "loss_mask")
 
 Content = str | bytes | np.ndarray
 Rows = Iterator[tuple[str, Any]]  # ("file:line", the row there)
@@ -82,6 +84,10 @@ class Report:
 def as_list(sources: Sequence[str] | str | Path) -> list[str]:
     """A lone path is one source, and not a sequence of letters."""
     return [str(sources)] if isinstance(sources, str | Path) else [str(source) for source in sources]
+
+
+def absolute(source: str | Path) -> Path:
+    return Path(source if source == STDLIB else os.path.abspath(os.path.expanduser(source)))
 
 
 def find_files(
@@ -260,7 +266,7 @@ def _choose_encoding(content: bytes, name: object, encoding: str) -> str:
 
 
 def _undecodable(name: object, line: int, error: UnicodeDecodeError) -> ValueError:
-    if b"\0" in error.object:
+    if re.search(b"[\0-\x08]", error.object):
         return NotText(f"{name}: this is a binary file, and not text")
     line += error.object[: error.start].count(b"\n")
     encoding = "in the expected code page" if error.encoding == "charmap" else error.encoding
@@ -306,23 +312,27 @@ def read_text(path: str | Path, encoding: str = "") -> str:
 # Text to rows.
 
 
-def read_rows(path: Path, fields: list[str], progress: Progress = int, encoding: str = "") -> Rows | None:
+def read_rows(
+    path: Path, fields: list[str], progress: Progress = int, encoding: str = "", also: Sequence[str] = ()
+) -> Rows | None:
     """(where, row) for JSONL, JSON, CSV or Parquet that may hold some of `fields`, or None for any other file.
 
-    A column is one of `fields` whatever its case. A CSV header that comes again is the row {}.
+    `also` names more columns to read, which are too common as words to show that a file holds rows. A column is
+    known whatever its case. A CSV header that comes again is the row {}.
     """
     path = Path(path)
     if path.exists() and not path.is_file():  # a look at the start of a pipe would use it up
         return None
-    spellings = {name.strip().lower(): name for name in reversed(fields)}
+    columns = [*fields, *also]
+    spellings = {name.strip().lower(): name for name in reversed(columns)}
 
     @cache
     def spelt(name: str) -> str:
-        return name if name in fields else spellings.get(name.strip().lower(), name)
+        return name if name in columns else spellings.get(name.strip().lower(), name)
 
     with path.open("rb") as file:
         if re.match(rb"PAR1[^ -~]", file.read(5)):
-            return _parquet_rows(path, fields, spelt, progress)
+            return _parquet_rows(path, columns, spelt, progress)
     blocks = text_blocks(path, progress, encoding)
     head = next(blocks)
     blocks = chain([head], blocks)
@@ -330,8 +340,8 @@ def read_rows(path: Path, fields: list[str], progress: Progress = int, encoding:
     names = "|".join(map(re.escape, fields))
     if re.match(rf'\s*(\[\s*)?\{{\s*(?=")[^}}]*?"({names})"\s*:', head) or has_suffix(path, "json|jsonl|ndjson"):
         return ((where, _respell(row, spelt)) for where, row in _json_rows(blocks, path))
-    header = _csv_header(head, set(spellings), is_named=has_suffix(path, "csv|tsv"))
-    return _csv_rows(blocks, path, *header, fields, spelt) if header else None
+    header = _csv_header(head, {name.strip().lower() for name in fields}, is_named=has_suffix(path, "csv|tsv"))
+    return _csv_rows(blocks, path, *header, columns, spelt) if header else None
 
 
 def has_suffix(path: Path, suffixes: str) -> bool:
@@ -444,8 +454,9 @@ def _csv_header(head: str, wanted: set[str], is_named: bool) -> tuple[int, str, 
             names = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
             known = len(wanted & {name.strip().lower() for name in names})
             # In a file of another name, a line of prose or code must not pass for a header.
-            is_bare = number == 0 and len(names) > 1 and all(re.fullmatch(r"\w+", name) for name in names)
-            if is_named or known > 1 or (known and is_bare and f"{delimiter} " not in line):
+            is_plain = not line.startswith(("  ", "\t")) and all(re.fullmatch(r"[\w .-]{0,40}", name) for name in names)
+            is_bare = number == 0 and len(names) > 1 and f"{delimiter} " not in line
+            if is_named or (is_plain and known >= (1 if is_bare else 2)):
                 candidates.append((min(known, 2), -number, len(names), delimiter))
     if not candidates:
         return None
@@ -589,7 +600,15 @@ def check_ids(ids: np.ndarray, vocab_size: int, where: object) -> None:
 def _document(row: dict[str, Any], text_field: str, report: Report) -> str | np.ndarray:
     ids = list_of(row, "token_ids")
     used = "token_ids" if ids else text_field
-    report.unused.update(key for key, value in row.items() if key != used and not is_empty(value))
+    others = {key: value for key, value in row.items() if key != used and not is_empty(value)}
+    for key in others.keys() & WEIGHTS:
+        if str(others[key]) not in ("1", "1.0"):
+            raise ValueError(f'"{key}" cannot weigh a document; remove that field, and see data.weights')
+    for key in others.keys() & PER_TOKEN if ids else others.keys() & {"loss_mask"}:
+        plain = {"labels": ids, "position_ids": list(range(len(ids)))}.get(key, [1] * len(ids))
+        if list_of(row, key) != plain:
+            raise ValueError(f'"{key}" is honoured only in examples; give the ids as "input_ids"')
+    report.unused.update(others.keys())
     if set(map(type, ids)) - {int}:
         raise ValueError('"token_ids" must be a list of whole numbers')
     return np.array(ids) if ids else text_of(row, text_field)
@@ -652,8 +671,33 @@ def read_documents(
         yield str(path), b"", True
     elif path.parts[-2:] == ("pydoc_data", "topics.py"):
         yield from ((str(path), text, True) for text in importlib.import_module("pydoc_data.topics").topics.values())
-    elif rows := read_rows(path, [text_field, "token_ids"], progress, encoding):
+    elif rows := read_rows(path, [text_field, "token_ids"], progress, encoding, also=[*WEIGHTS, *PER_TOKEN]):
         yield from _row_documents(rows, text_field, report or Report())
     else:
         yield from ((str(path), text, False) for text in _whole_words(text_blocks(path, progress, encoding)))
         yield str(path), "", True
+
+
+class Part(NamedTuple):
+    file: str
+    where: str
+    content: Content  # a document, or a part of a long one
+    opens: bool
+    closes: bool
+
+
+def read_jobs(files: list[Path], text_field: str | None, encoding: str, report: Report) -> Iterator[list[Part]]:
+    """The documents of these files, in lists that are each worth a thread's while."""
+    job: list[Part] = []
+    size = 0
+    is_open = False
+    for file, progress in with_progress(files):
+        for where, content, closes in read_documents(file, text_field, progress, encoding, report):
+            if len(content) or is_open:
+                job.append(Part(str(file), where, content, not is_open, closes))
+                size += len(content)
+                is_open = not closes
+            if size >= BLOCK:
+                yield job
+                job, size = [], 0
+    yield job

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from data import IGNORE
-from files import is_empty, list_of, text_of
+from files import WEIGHTS, is_empty, list_of, text_of
 
 Row = dict[str, Any]
 Layout = tuple[str, ...]
@@ -38,15 +38,15 @@ HISTORY = ("history",)  # earlier exchanges, which have no loss
 PASSAGES = ("input", "context", "passage")  # follow the prompt, after a blank line
 MASKS = ("completion_mask", "assistant_masks", "loss_mask")  # 1 where there is a loss
 PLACES = ("attention_mask", "position_ids", "seq_lengths")  # padding is removed, and packed rows are refused
-WEIGHTS = ("weight", "sample_weight", "loss_weight")  # 0 leaves the row out
 VERDICTS = ("label", "kto_tag")  # false marks an answer to avoid
 PREFERENCES = ("chosen", "rejected", "rejected_response")
 TOOLS = ("tools", "functions")  # leave the row out
 UNSUPPORTED = ("shift_labels", "cu_seqlens", "document_ids", "loss_weights", "documents", "images", "image")
-FIELDS = [
-    *dict.fromkeys(key for layout in LAYOUTS + WEAK_LAYOUTS for key in layout),
+# Those in the first list show that a file holds rows, whatever its name.
+TELLING_FIELDS = [*dict.fromkeys(key for layout in LAYOUTS for key in layout), "conversation", "token_ids"]
+OTHER_FIELDS = [
+    "response",
     *(SYSTEM + HISTORY + PASSAGES + PLACES + WEIGHTS + VERDICTS + PREFERENCES + TOOLS + UNSUPPORTED),
-    "token_ids",
 ]
 
 ROLES = {

@@ -2,7 +2,6 @@
 
 import codecs
 import hashlib
-import os
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -11,8 +10,8 @@ from config import Config
 from data import Corpus, batch_indices, cache_root, drop_older, load_corpus
 from data_report import describe_data
 from examples import Examples, load_examples
-from files import is_excluded
-from layouts import LAYOUTS, MASKS, PLACES, UNSUPPORTED, WEAK_LAYOUTS, WEIGHTS, layout_of
+from files import absolute, is_excluded
+from layouts import LAYOUTS, WEAK_LAYOUTS, layout_of
 from mixture import Mixture, parts_of
 from model import ModelConfig
 from survey import Reading, Survey, survey
@@ -52,17 +51,8 @@ def open_data(
 
 
 def _check_documents(corpus: Corpus, sources: list[str], reading: Reading) -> None:
-    """Text was told by the first rows of each file. Now that all rows are read, none may have meant something else."""
-    unused = corpus.report.unused
-    for key in (*MASKS, *UNSUPPORTED[:4], *(("labels", *PLACES) if corpus.report.sequences else ())):
-        if key in unused:
-            raise ValueError(
-                f'{", ".join(sources)}: "{key}" is not honoured beside text or "token_ids"; give "input_ids"'
-            )
-    for key in WEIGHTS:
-        if key in unused:
-            raise ValueError(f'{", ".join(sources)}: "{key}" cannot weigh a document; remove it, and use data.weights')
-    layout = layout_of(unused, LAYOUTS + WEAK_LAYOUTS)
+    """Text was told by the first rows of each file. Now that all rows are read, none may have been an example."""
+    layout = layout_of(corpus.report.unused, LAYOUTS + WEAK_LAYOUTS)
     if layout and reading.text_field == "text" and corpus.report.left_out:
         raise ValueError(
             f"{', '.join(sources)}: rows of text are followed by examples with {' and '.join(layout)}. Put them in "
@@ -113,7 +103,7 @@ def load_data(config: Config, tokenizer: Tokenizer, shape: ModelConfig) -> tuple
         train, val = train.split(settings.val_fraction or 0)
     else:
         # A glob that takes the validation files out of data.train must not take them out of data.val too.
-        named = [Path(os.path.abspath(os.path.expanduser(source))) for source in settings.val]
+        named = [absolute(source) for source in settings.val]
         exclude = [glob for glob in reading.exclude if not any(is_excluded(path, [glob]) for path in named)]
         val = _load_validation(settings.val, replace(reading, exclude=tuple(exclude)), load)
     if config.privacy.is_on and settings.val:
@@ -133,7 +123,6 @@ def _reading(config: Config) -> Reading:
         raise ValueError("privacy cannot be combined with data.weights: it samples all examples alike. Remove them")
     if settings.raw and settings.token_dtype:
         raise ValueError("data.raw reads every file as bytes; remove data.token_dtype")
-    ours = [cache_root(settings.cache_dir), Path(config.train.out_dir or "runs").expanduser()]
     return Reading(
         fields=(settings.prompt_field, settings.response_field) if settings.prompt_field else (),
         text_field=settings.text_field,
@@ -141,7 +130,7 @@ def _reading(config: Config) -> Reading:
         token_dtype=settings.token_dtype,
         raw=settings.raw,
         exclude=tuple(settings.exclude),
-        ours=tuple(Path(os.path.abspath(folder)) for folder in ours),
+        ours=(absolute(cache_root(settings.cache_dir)), absolute(config.train.out_dir or "runs")),
         is_private=config.privacy.is_on,
     )
 
@@ -156,13 +145,13 @@ def _settle_packing(config: Config, shape: ModelConfig, has_examples: bool) -> N
 
 def _names(sources: list[str]) -> list[str]:
     """Each source's file name, with as much of its path as tells it from the others."""
-    paths = [Path(os.path.abspath(source)).parts[1:] for source in sources]
+    paths = [absolute(source).parts for source in sources]
     names = []
     for number, path in enumerate(paths, 1):
         depth = 2 if path and "*" in path[-1] else 1
         while depth < len(path) and any(other != path and other[-depth:] == path[-depth:] for other in paths):
             depth += 1
-        name = "/".join(path[-depth:])
+        name = Path(*path[-depth:]).as_posix()
         names.append(f"{name}#{number}" if name in names else name)
     return names
 

@@ -14,12 +14,37 @@ from functools import cache
 from itertools import islice
 from pathlib import Path
 
-from files import STDLIB, NotText, as_list, byte_blocks, find_files, has_suffix, read_rows, text_blocks
-from layouts import FIELDS, HINT, KNOWN, LAYOUTS, PREFERENCES, WEAK_LAYOUTS, Row, filled, layout_of
+from files import (
+    STDLIB,
+    NotText,
+    Progress,
+    Rows,
+    absolute,
+    as_list,
+    byte_blocks,
+    find_files,
+    has_suffix,
+    read_rows,
+    text_blocks,
+)
+from layouts import (
+    HINT,
+    KNOWN,
+    LAYOUTS,
+    OTHER_FIELDS,
+    PREFERENCES,
+    TELLING_FIELDS,
+    WEAK_LAYOUTS,
+    Row,
+    filled,
+    layout_of,
+)
 from token_files import open_shard
 
 SAMPLE_ROWS = 200  # a later row that does not suit the file is caught when the file is tokenized
 CARD = re.compile(r"(readme|licen[cs]e|citation|changelog|notice|copying|data(set)?_?card)([-_.].*)?", re.IGNORECASE)
+HUB_CARD = re.compile(rb"---\s(.*\n)*?(dataset_info|configs|task_categories|size_categories|pretty_name|license):")
+SCRIPTS = "py|sh|ipynb|ya?ml|toml|cff|bib|md5|sha256"
 RUN_HEADER = b"# The settings of this run, written by flatllama."  # opens a run's config.toml
 RUN_FILES = re.compile(
     r"config\.(toml|partial)|metrics\..*|checkpoints|best|(model|adapter)(_after.*)?|tensorboard|wandb"
@@ -51,9 +76,8 @@ class Reading:
     ours: tuple[Path, ...] = ()  # the run's folder and the cache, which are never data
     is_private: bool = False
 
-    @property
-    def columns(self) -> list[str]:
-        return [*self.fields, self.text_field, *FIELDS]
+    def rows(self, path: Path, progress: Progress = int) -> Rows | None:
+        return read_rows(path, [*self.fields, self.text_field, *TELLING_FIELDS], progress, self.encoding, OTHER_FIELDS)
 
 
 @dataclass
@@ -86,7 +110,7 @@ def classify(path: Path, reading: Reading) -> File:
     if kind := _binary_kind(path, head):
         return File(path, kind, size)
     try:
-        rows = read_rows(path, reading.columns, encoding=reading.encoding)
+        rows = reading.rows(path)
     except NotText:
         return File(path, "binary", size)
     if rows is None:
@@ -102,8 +126,8 @@ def classify(path: Path, reading: Reading) -> File:
     if kind == "table" and not head.startswith(b"PAR1") and not has_suffix(path, "json|jsonl|ndjson|csv|tsv"):
         if not head.lstrip().startswith((b"{", b"[")):
             kind = "text"  # a line of prose has passed for a header
-    if kind == "table" and len(sample) < 2 and not head.startswith(b"PAR1"):
-        size = 0  # one object is metadata, however large
+    if kind == "table" and len(sample) < 2 and size < 2**20:
+        size = 0  # one object is metadata, and does not count as data that would be missed
     return File(path, kind, size, list(dict.fromkeys(key for row in sample for key in row)))
 
 
@@ -156,7 +180,7 @@ def _is_ours(path: Path, source: str, reading: Reading, is_run: Callable[[Path],
     """Whether a run wrote this file. A run's folder that the source lies in may hold the user's files too."""
     for folder in path.parents:
         if folder in reading.ours or is_run(folder):
-            holds_source = Path(os.path.abspath(os.path.expanduser(source))).is_relative_to(folder)
+            holds_source = absolute(source).is_relative_to(folder)
             if not holds_source or RUN_FILES.fullmatch(path.relative_to(folder).parts[0]):
                 return True
     return False
@@ -202,7 +226,6 @@ def _without_unusable(files: list[File], named: set[Path], reading: Reading, ski
     unusable = sorted((file for file in files if file.kind in UNUSABLE), key=lambda file: -file.size)
     usable = [file for file in files if file.kind not in UNUSABLE]
     cards = {file.path for file in usable if file.kind == "text" and CARD.fullmatch(file.path.name)}
-    has_rows = any(file.kind != "text" for file in usable)
     rest = sum(file.size for file in usable if file.path not in cards)
     hopeful = [file for file in unusable if file.kind not in ("binary", "empty")]
     for file in unusable:
@@ -214,12 +237,22 @@ def _without_unusable(files: list[File], named: set[Path], reading: Reading, ski
     if sum(file.size for file in unread) > rest > 0:
         raise ValueError(f"{_problem(unread[0], reading)}. Or leave it out with data.exclude")
     skipped.update((str(file.path), UNUSABLE[file.kind][0]) for file in unusable)
-    if not has_rows:  # among plain texts, a README is one more
-        return usable
-    if all(file.kind in ("text", "documents") for file in usable):
-        cards -= named
-    skipped.update(dict.fromkeys(map(str, sorted(cards)), "cards and licences"))
-    return [file for file in usable if file.path not in cards]
+    papers = _papers(usable, cards, named)
+    skipped.update((str(file.path), "cards, licences and scripts") for file in usable if file.path in papers)
+    return [file for file in usable if file.path not in papers]
+
+
+def _papers(files: list[File], cards: set[Path], named: set[Path]) -> set[Path]:
+    """The texts that describe the data, and are not part of it."""
+    kinds = {file.kind for file in files}
+    if kinds & {"examples", "tokens"}:
+        return cards
+    if "documents" not in kinds:  # among plain texts a README is one more, unless it says that it is a data set's
+        return {card for card in cards - named if len(files) > len(cards) and HUB_CARD.match(next(byte_blocks(card)))}
+    scripts = [file for file in files if file.kind == "text" and has_suffix(file.path, SCRIPTS)]
+    if sum(file.size for file in scripts) > sum(file.size for file in files if file.kind == "documents"):
+        scripts = []  # it is a repository, and they are its content
+    return (cards | {file.path for file in scripts}) - named
 
 
 def _of_one_kind(
