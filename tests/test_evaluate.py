@@ -1,12 +1,14 @@
 import json
 import math
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 
-from data import load_corpus
-from evaluate import evaluate
+from data import Corpus, load_corpus
+from evaluate import evaluate, validation_scores
+from mixture import Mixture
 from tokenizer import load_tokenizer
 
 from helpers import as_transformers, cli, random_llama, save_model
@@ -39,3 +41,32 @@ def test_bits_per_byte_count_the_bytes_of_the_text_exactly(rows, request, source
     scores = evaluate(random_llama(vocab_size=tokenizer.vocab_size), tokenizer, load_corpus([str(rows)], tokenizer, 4))
     size = scores["loss"] * scores["tokens"] / math.log(2) / scores["bpb"]
     assert size == pytest.approx(len("".join(DOCUMENTS).encode()))
+
+
+def test_the_result_counts_what_it_does_not_cover(tmp_path):
+    (tmp_path / "set").mkdir()
+    (tmp_path / "set/README.md").write_text("# A card")
+    (tmp_path / "set/a.csv").write_text(f"prompt,completion\na,b\na,{'b' * 99}\n" + f"{'a' * 99},b\n" * 3)
+    result = cli("evaluate.py", save_model(random_llama(), tmp_path / "m"), "--data", tmp_path / "set", "--seq_len", 32)
+    counts = {"examples": 2, "truncated": 1, "left_out_rows": 3, "left_out_files": 1}
+    assert json.loads(result.stdout).items() >= counts.items() and "3 with no answer within" in result.stderr
+
+
+def test_a_loss_that_overflows_is_an_error_and_not_a_score(tmp_path, rows):
+    model = random_llama()
+    model.norm.weight.data.fill_(3e38)
+    result = cli("evaluate.py", save_model(model, tmp_path / "model"), "--data", rows)
+    assert (result.returncode, result.stdout) == (2, "") and "not finite" in result.stderr
+
+
+def test_sources_are_scored_alone_and_together_by_their_weights():
+    model, tokenizer = random_llama(), load_tokenizer("bytes")
+    streams = {"a": torch.arange(41), "b": torch.arange(100, 109)}
+    with torch.no_grad():
+        theirs = as_transformers(model)
+        windows = {name: ids.unfold(0, 5, 4) for name, ids in streams.items()}
+        a, b = (F.cross_entropy(theirs(w[:, :-1]).logits.mT, w[:, 1:]).item() for w in windows.values())
+    parts = {name: Corpus(ids.numpy(), np.empty((0, 5)), 4, name) for name, ids in streams.items()}
+    for weights, together in (((1, 3), (a + 3 * b) / 4), ((), (40 * a + 8 * b) / 48)):
+        scores = validation_scores(model, tokenizer, Mixture(parts, weights), 4)
+        assert [scores[key] for key in ("val_loss/a", "val_loss/b", "val_loss")] == pytest.approx([a, b, together])

@@ -1,7 +1,9 @@
 import csv
+import hashlib
 import io
 import json
 
+import numpy as np
 import pytest
 import torch
 
@@ -147,3 +149,34 @@ def test_examples_of_any_length_and_number_share_one_compiled_block(tmp_path, mo
     for step, rows in enumerate([[0, 1, 2], [3, 4, 5, 6, 7], [8, 9], [10, 11, 12, 13]]):
         with torch.compiler.set_stance("fail_on_recompile" if step else "default"):
             assert train.choose_step(ready)(train.Batch(1, [rows], *ready.train_data.count(rows)))["loss"] > 0
+
+
+@pytest.mark.parametrize("in_processes", [False, True])
+def test_cached_examples_are_those_in_memory_with_the_same_fingerprint(tmp_path, monkeypatch, in_processes):
+    monkeypatch.setattr("examples.BLOCK", 200)
+    monkeypatch.setattr("examples.PROCESSES_PAY_FROM", 0 if in_processes else 10**9)
+    pairs = [(f"q{i}", "a" * (1 + i % 5)) for i in range(40)]
+    (tmp_path / "rows").write_text(jsonl({"prompt": prompt, "completion": answer} for prompt, answer in pairs))
+    rows = [expected(*pair) for pair in pairs]
+    for _ in range(2):
+        parts = load_examples(tmp_path / "rows", BYTES, 99, cache_dir=tmp_path / "cache").split(0.25)
+        for part, wanted in zip(parts, (rows[:30], rows[30:]), strict=True):
+            content = b"".join(np.array(row, np.int32).tobytes() for row in wanted)
+            assert as_lists(part) == wanted and part.fingerprint == hashlib.sha256(content).hexdigest()[:32]
+            assert part.token_count == sum(len(ids) - 1 for ids, _ in wanted)
+        monkeypatch.setattr("examples.interpret", None)  # the second start tokenizes nothing
+
+
+def test_the_cache_tells_lengths_fields_and_templates_apart(tmp_path, smollm):
+    (tmp_path / "rows").write_text(jsonl([{"prompt": "one", "completion": "two " * 50}]))
+    other = load_tokenizer(smollm)
+    other.chat_template = other.chat_template.replace("helpful", "terse")
+    chat = load_tokenizer(smollm)
+    for arguments in [(BYTES, 99), (BYTES, 30), (BYTES, 999), (BYTES, 999, ("completion", "prompt")), (chat, 99), (other, 99)]:
+        cached = load_examples(tmp_path / "rows", *arguments, cache_dir=tmp_path / "cache")
+        assert as_lists(cached) == as_lists(load_examples(tmp_path / "rows", *arguments))
+
+
+def test_a_truncated_example_keeps_only_what_it_uses(tmp_path):
+    examples = load(tmp_path, jsonl([{"prompt": "a", "completion": "b" * 10_000}]), seq_len=30)
+    assert examples.ids[0].base.nbytes == 2 * 31 * 4

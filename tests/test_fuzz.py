@@ -3,9 +3,11 @@
 import base64
 import gzip
 import json
+import lzma
 import random
 import shutil
 
+import numpy as np
 import pytest
 import torch
 
@@ -13,8 +15,8 @@ import config
 import train
 from convert_tokenizer import tokenizer_files
 from convert_weights import export, load_model, open_weights
-from data import load_corpus
-from examples import holds_examples, load_examples
+from sources import open_data
+from survey import Reading
 from generate import generate
 from metrics import read_metrics
 from plot import plot
@@ -120,28 +122,33 @@ ROWS = {
     "examples": [{"messages": TURNS}, {"instruction": "a", "input": "b", "output": "c", "system": "d"},
                  {"input_ids": [1, 2, 3], "labels": [-100, 2, 3]}, {"conversations": [{"from": "human", "value": "x"},
                  {"from": "gpt", "value": [{"type": "text", "text": "y"}]}]}],
+    "fields": [{"prompt": TURNS[:1], "completion": [TURNS[1] | {"weight": 1}], "label": True, "weight": 1, "tools": []},
+               {"instruction": "a", "context": "b", "response": "c", "history": [["d", "e"]]},
+               {"input_ids": [1, 2, 3], "completion_mask": [0, 1, 1], "attention_mask": [1, 1, 0],
+                "position_ids": [0, 1, 2], "seq_lengths": [3]}],
 }  # fmt: skip
 
 
 @pytest.mark.parametrize("name", ["a.txt", "text.jsonl", "text.json", "text.gz", "text.zst", "text.parquet",
-                                  "examples.jsonl", "a.csv"])  # fmt: skip
+                                  "examples.jsonl", "fields.jsonl", "a.csv", "a.xz", "a.npy", "a.bin"])  # fmt: skip
 def test_data(tmp_path, fuzz, name):
     path, tokenizer = tmp_path / name, load_tokenizer("bytes")
     lines = "\n".join(map(json.dumps, rows := ROWS.get(path.stem, []))).encode()
     if path.suffix == ".parquet":
         oracle("pyarrow.parquet").write_table(oracle("pyarrow").table({"text": ["Some text", "é"]}), path)
+    elif path.suffix == ".npy":
+        np.save(path, np.arange(9))
+    elif path.suffix == ".bin":
+        path.write_bytes(np.array([20240520, 1, 4] + [0] * 255, "<i4").tobytes())
     else:
         contents = {".txt": "Plain\r\ntéxt".encode("utf-16"), ".csv": b'prompt,completion\r\n"a,\nb",c\r\nd,e\r\n',
                     ".json": json.dumps(rows).encode(), ".gz": gzip.compress(lines, mtime=0),
-                    ".zst": oracle("zstandard").compress(lines)}  # fmt: skip
+                    ".zst": oracle("zstandard").compress(lines), ".xz": lzma.compress(b"Some text")}  # fmt: skip
         path.write_bytes(contents.get(path.suffix, lines))
 
     def read():
-        if holds_examples([str(path)], (), "text"):
-            load_examples([str(path)], tokenizer, 64).batch([0])
-        else:
-            shutil.rmtree(tmp_path / "cache", ignore_errors=True)
-            load_corpus([str(path)], tokenizer, 8, cache_dir=tmp_path / "cache").batch([0])
+        shutil.rmtree(tmp_path / "cache", ignore_errors=True)
+        open_data([str(path)], tokenizer, 8 if path.stem == "text" else 64, Reading(), tmp_path / "cache").batch([0])
 
     fuzz([path], read)
 
