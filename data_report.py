@@ -37,6 +37,8 @@ def describe_data(config: Config, train: Data, val: Data, tokenizer: Tokenizer, 
     elif len(val):
         lines += _hold_out(val)
     lines += _splits(trained)
+    if config.data.exclude and not any("in data.exclude" in report.skipped.values() for report in reports):
+        lines.append("note    data.exclude matches no file")
     lines += notes(reports, config.privacy.is_on)
     examples = [part for part in parts_of(train) if isinstance(part, Examples)]
     if examples and config.privacy.is_on:

@@ -120,6 +120,7 @@ def _parse() -> argparse.Namespace:
     add("--exclude", nargs="+", action="extend", default=[], metavar="GLOB", help="files to leave out")
     add("--encoding", default="", help="of text files, where it cannot be told")
     add("--token_dtype", choices=["uint16", "uint32"], help="the type of the ids in .bin files without a header")
+    add("--special_tokens", nargs="+", default=[], metavar="NAME", help="control tokens that the data may spell")
     add("--cache_dir", default="", help="where the tokens of text are kept; default: ~/.cache/flatllama")
     return parser.parse_args()
 
@@ -136,6 +137,8 @@ def main() -> None:
         check_reading(reading, [found], ", ".join(args.data))
 
         model, tokenizer = load_model(args.model, args.dtype, args.device, args.quant)
+        if args.special_tokens:
+            tokenizer.allow(args.special_tokens)
         context = model.config.max_seq_len
         seq_len = min(context, 2048) if args.seq_len is None else args.seq_len
         if not 1 <= seq_len <= context:

@@ -27,7 +27,6 @@ import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from fnmatch import fnmatchcase
 from functools import cache
 from itertools import chain, islice, pairwise
 from pathlib import Path
@@ -97,10 +96,13 @@ def find_files(
     skipped = {} if skipped is None else skipped
     files: dict[tuple[int, int], Path] = {}  # by device and inode, so that a file with two paths is read once
     for source in as_list(sources):
+        top = absolute(source)
+        if len(as_list(sources)) > 1:  # as after the shell has expanded data/*, so a source may be excluded whole
+            top = top.parent
         for name in _expand(os.path.expanduser(source), skipped):
             path = Path(os.path.abspath(name))
             status = path.stat()
-            if is_excluded(path, exclude):
+            if is_excluded(path, exclude, top):
                 skipped[str(path)] = "in data.exclude"
             elif (status.st_dev, status.st_ino) in files:
                 skipped[str(path)] = "given twice, and read once"
@@ -109,12 +111,13 @@ def find_files(
     return list(files.values())
 
 
-def is_excluded(path: Path, patterns: Sequence[str]) -> bool:
-    """A glob matches the end of a file's path, or of the path of a folder above it. `*` crosses folders."""
+def is_excluded(path: Path, patterns: Sequence[str], source: Path | None = None) -> bool:
+    """A glob matches the end of a file's path, or of the path of a folder that the file lies in below `source`."""
+    folders = [folder for folder in path.parents if source and not source.is_relative_to(folder)]
     for pattern in as_list(patterns):
-        pattern = os.path.normpath(os.path.expanduser(pattern)).replace("**/", "")
-        whole = os.path.abspath(pattern) if pattern.startswith(("/", "../")) else f"*/{pattern}"
-        if fnmatchcase(path.as_posix(), whole) or fnmatchcase(path.as_posix(), f"{whole}/*"):
+        pattern = str(absolute(pattern)) if pattern.startswith(("/", "~", "../")) else os.path.normpath(pattern)
+        spellings = {pattern.replace("**/", "*/" * depth) for depth in range(len(path.parts))} - {"", "."}
+        if any(place.match(spelling) for place in [path, *folders] for spelling in spellings):
             return True
     return False
 

@@ -202,7 +202,7 @@ def survey(sources: Sequence[str], reading: Reading) -> Survey:
     origin: dict[Path, str] = {}  # a file -> the source that gives it
     named: set[Path] = set()
     for source in sources:
-        for path in find_files([source], reading.exclude):
+        for path in find_files([source]):
             origin.setdefault(path, source)
             if os.path.isfile(os.path.expanduser(source)):
                 named.add(path)

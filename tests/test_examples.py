@@ -172,7 +172,14 @@ def test_the_cache_tells_lengths_fields_and_templates_apart(tmp_path, smollm):
     other = load_tokenizer(smollm)
     other.chat_template = other.chat_template.replace("helpful", "terse")
     chat = load_tokenizer(smollm)
-    for arguments in [(BYTES, 99), (BYTES, 30), (BYTES, 999), (BYTES, 999, ("completion", "prompt")), (chat, 99), (other, 99)]:
+    for arguments in [
+        (BYTES, 99),
+        (BYTES, 30),
+        (BYTES, 999),
+        (BYTES, 999, ("completion", "prompt")),
+        (chat, 99),
+        (other, 99),
+    ]:
         cached = load_examples(tmp_path / "rows", *arguments, cache_dir=tmp_path / "cache")
         assert as_lists(cached) == as_lists(load_examples(tmp_path / "rows", *arguments))
 

@@ -106,10 +106,13 @@ def test_a_document_cannot_be_weighed_or_masked(tmp_path, row, name):
 
 
 @pytest.mark.parametrize(
-    ("name", "opening", "filler"), [("a.jsonl", b'{"text": "', b"x"), ("a.csv", b"text\n", b"x"), ("a.csv", b'text\n"', b"xxx\n")]
+    ("name", "opening", "filler"),
+    [("a.jsonl", b'{"text": "', b"x"), ("a.csv", b"text\n", b"x"), ("a.csv", b'text\n"', b"xxx\n")],
 )
 @pytest.mark.parametrize("module", ["gzip", "zstandard"])
-def test_a_compressed_row_past_the_limit_is_refused_in_little_memory(tmp_path, monkeypatch, name, opening, filler, module):
+def test_a_compressed_row_past_the_limit_is_refused_in_little_memory(
+    tmp_path, monkeypatch, name, opening, filler, module
+):
     monkeypatch.setattr(files, "MAX_ROW_CHARS", 2**16)
     compress = oracle(module).compress
     (tmp_path / name).write_bytes(compress(opening) + compress(filler * 2**20) * 1000)
@@ -140,6 +143,12 @@ def test_a_glob_excludes_by_name_by_folder_or_by_path(tmp_path, pattern):
     for name in ("a.txt", "sub/b.md"):
         (tmp_path / name).write_text("x")
     assert find_files(tmp_path, [pattern.format(tmp_path)]) == [tmp_path / "a.txt"]
+
+
+def test_a_glob_does_not_match_the_folders_above_the_data(tmp_path):
+    (tmp_path / "tests/set").mkdir(parents=True)
+    (tmp_path / "tests/set/a.txt").write_text("x")
+    assert find_files(tmp_path / "tests/set", ["test*"]) == [tmp_path / "tests/set/a.txt"]
 
 
 def test_a_pipe_is_named_as_one(tmp_path):

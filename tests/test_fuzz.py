@@ -15,11 +15,11 @@ import config
 import train
 from convert_tokenizer import tokenizer_files
 from convert_weights import export, load_model, open_weights
-from sources import open_data
-from survey import Reading
 from generate import generate
 from metrics import read_metrics
 from plot import plot
+from sources import open_data
+from survey import Reading
 from tokenizer import load_tokenizer, train_bpe
 
 from helpers import FROM_INIT, ROOT, SAMPLE_TEXT, oracle, random_llama, run, save_model, write_examples

@@ -43,7 +43,10 @@ SECOND_ONLY = [user("a"), bot("b", weight=0), user("c"), bot("d")]
         ({"prompt": "c", "response": "d", "history": [user("a"), bot("b")]}, SECOND_ONLY),
         ({"messages": [user("a"), bot(None), user("c"), bot("d")]}, [user("a"), bot("", weight=0), *SECOND_ONLY[2:]]),
         ({"instruction": "a", "context": "b", "response": "c"}, [user("a\n\nb"), bot("c")]),
-        ({"prompt": "a", "input": "b", "completion": "c", "system_prompt": "s"}, [system("s"), user("a\n\nb"), bot("c")]),
+        (
+            {"prompt": "a", "input": "b", "completion": "c", "system_prompt": "s"},
+            [system("s"), user("a\n\nb"), bot("c")],
+        ),
         ({"instruction": "None", "input": NAN, "output": 0, "system": NAN}, [user("None"), bot("0")]),
         ({"instruction": "", "input": "a", "output": "b"}, [user("a"), bot("b")]),
         ({"messages": None, "prompt": "a", "completion": "b", "label": True}, [user("a"), bot("b")]),
@@ -126,7 +129,9 @@ def test_csv_json_and_parquet_give_the_same_examples_and_the_same_report(tmp_pat
     table = oracle("pyarrow").table({name: [row.get(name) for row in rows] for name in columns})
     oracle("pyarrow.parquet").write_table(table, tmp_path / "parquet")
     with (tmp_path / "csv").open("w", newline="") as file:
-        cells = [{key: value if isinstance(value, str) else json.dumps(value) for key, value in row.items()} for row in rows]
+        cells = [
+            {key: value if isinstance(value, str) else json.dumps(value) for key, value in row.items()} for row in rows
+        ]
         writer = csv.DictWriter(file, columns)
         writer.writeheader()
         writer.writerows(cells)

@@ -43,7 +43,11 @@ def test_text_and_examples_share_a_batch():
 
 def test_the_fingerprint_follows_the_shares():
     parts = {"a": constant(0, 9), "b": constant(1, 9)}
-    assert Mixture(parts, (1, 3)).fingerprint == Mixture(parts, (0.1, 0.3)).fingerprint != Mixture(parts, (1, 2)).fingerprint
+    assert (
+        Mixture(parts, (1, 3)).fingerprint
+        == Mixture(parts, (0.1, 0.3)).fingerprint
+        != Mixture(parts, (1, 2)).fingerprint
+    )
 
 
 @pytest.fixture

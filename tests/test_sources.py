@@ -93,7 +93,9 @@ def test_a_private_run_shows_and_writes_no_content_and_counts_repeats(start, tmp
     *_, said = start(files, "--data.train", "a.jsonl", "--data.val", "public.jsonl", *PRIVATE)
     assert "secret" not in said and "2 examples repeated" in said and not (tmp_path / "cache").exists()
     with pytest.raises(ValueError, match=r"data.val is part of data.train \(1 examples"):
-        start({"b.csv": "completion,prompt\nb,secret4\nb,c"}, "--data.train", "a.jsonl", "--data.val", "b.csv", *PRIVATE)
+        start(
+            {"b.csv": "completion,prompt\nb,secret4\nb,c"}, "--data.train", "a.jsonl", "--data.val", "b.csv", *PRIVATE
+        )
 
 
 @pytest.mark.parametrize("content", [chat(9), "text " * 99], ids=["examples", "text"])
@@ -103,7 +105,9 @@ def test_superseded_tokens_stay_until_the_run_has_accepted_the_new_ones(start, t
         train, val, _ = start({f"set/{number}": content}, "--data.train", "set")
     assert len(list(tmp_path.glob("cache/*/meta.json"))) == 3
     sources.drop_superseded(train, val)
-    assert [str(path.parent.relative_to(tmp_path)) for path in tmp_path.glob("cache/*/meta.json")] == [train.report.cache]
+    assert [str(path.parent.relative_to(tmp_path)) for path in tmp_path.glob("cache/*/meta.json")] == [
+        train.report.cache
+    ]
     assert {name for name, digest in sources.file_digests(train).items() if before.get(name) != digest} == {
         str(tmp_path / "set" / name) for name in "12"
     }
