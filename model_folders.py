@@ -42,6 +42,12 @@ def skeleton(config: ModelConfig, stored: torch.dtype, computed: torch.dtype, mo
     """A model with its shapes and dtypes, and no memory yet. `mode` and `options` are for `quant.convert`."""
     with torch.device("meta"):
         model = build(config, computed).to(stored)
+    buffers = [name for name, _ in model.named_buffers()]
+    if buffers:
+        raise ValueError(
+            f"model.py has the buffer {buffers[0]}, but only parameters are initialised, saved and loaded, so it would "
+            "hold garbage; compute it in forward, as rope_angles does, or make it a parameter"
+        )
     if mode != "none":
         gather_dtype = computed if computed.itemsize == 2 else None
         quant.convert(model, mode, gather_dtype=gather_dtype, norm_eps=config.norm_eps, **options)

@@ -96,7 +96,9 @@ def miniature(config: ModelConfig) -> Model:
     small = _shrunk(config, LLAMA_SIZES if isinstance(config, LlamaConfig) else MEGABYTE_SIZES)
     if getattr(small, "rope_scaling", None):
         small = replace(small, rope_scaling=_shrunk(small.rope_scaling, SCALING_SIZES))
-    model = build(small).float().requires_grad_(False)
+    with torch.device("meta"):  # so that no first weights are drawn
+        model = build(small).float().requires_grad_(False)
+    model.to_empty(device="cpu")
     for name, parameter in model.named_parameters():
         noise = _noise(name, parameter.shape)
         parameter.copy_(1 + noise / 2 if parameter.ndim < 2 else 2 * noise / math.sqrt(parameter.shape[-1]))
@@ -110,7 +112,6 @@ def probe_tokens() -> Tensor:
 def probe(config: ModelConfig) -> list[float]:
     """The miniature's count of weights, and six of its last logits."""
     with (
-        torch.random.fork_rng(devices=[]),  # building draws numbers, which the caller must not miss
         torch.device("cpu"),
         torch.autocast("cpu", enabled=False),
         torch.backends.mkldnn.flags(enabled=False, allow_tf32=None),  # which may have been told to round to bf16

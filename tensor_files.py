@@ -131,6 +131,11 @@ class _Waiting(NamedTuple):
     path: Path
 
 
+def _as_bytes(tensor: Tensor) -> memoryview:
+    flat = tensor.detach().cpu().contiguous().as_strided([tensor.numel()], [1])
+    return flat.view(torch.uint8).numpy().data
+
+
 def _join(waiting: list[_Waiting], path: Path) -> None:
     """The format: the header's length in 8 bytes, the header as JSON, and the tensors' bytes without gaps."""
     waiting = sorted(waiting, key=lambda entry: -entry.layout.itemsize)  # the widest first, so that all are aligned
@@ -160,7 +165,7 @@ def write_tensors(folder: Path, stem: str, tensors: Iterable[tuple[str, Tensor]]
                 _join(shards[-1], Path(scratch, f"shard-{len(shards)}"))
                 shards.append([])
             path = Path(scratch, f"tensor-{len(shards[-1])}")
-            path.write_bytes(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+            path.write_bytes(_as_bytes(tensor))
             shards[-1].append(_Waiting(name, tensor.to("meta"), path))
             del tensor  # before the next one is read
         _join(shards[-1], Path(scratch, f"shard-{len(shards)}"))

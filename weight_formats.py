@@ -97,8 +97,9 @@ def _known_fields(saved: dict[str, Any], kind: Any) -> dict[str, Any]:
 
 def _checked(kind: Any, path: Path, values: dict[str, Any], saved: dict[str, Any] | None = None) -> Any:
     """A config from its standard values and the new fields that were saved, or its complaint with the file's name."""
+    new_values = {name: value for name, value in (saved or {}).items() if name not in values}
     try:
-        return kind(**_known_fields(saved or {}, kind) | values)
+        return kind(**values, **_known_fields(new_values, kind))
     except (ValueError, TypeError) as error:
         raise ValueError(f"{path}: {error}") from None
 

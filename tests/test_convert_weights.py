@@ -7,9 +7,13 @@ import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 
+import convert_weights
+import lora
+import quant
 from convert_weights import export, load_model, open_weights
 from generate import generate
 from model import PRESETS, RopeScaling
+from tokenizer import load_tokenizer
 from weight_formats import _meta_config, config_from_json, config_to_json
 
 from helpers import FROM_INIT, as_transformers, assert_same_weights, cli, random_llama, run, save_model, weights_of
@@ -216,3 +220,45 @@ def test_training_starts_from_a_meta_folder_with_the_tokenizer_one_level_up(tmp_
     shutil.copy(save_model(random_llama(), tmp_path / "other") / "tokenizer.json", tmp_path)
     run(tmp_path / "run", text_file, FROM_INIT | {"model.init": folder, "optim.lr": 0, "train.steps": 1})
     assert_same_weights(folder, tmp_path / "run")
+
+
+@pytest.mark.parametrize("kind", ["plain", "tied", "lora", "compiled", "int8_mixed", "int8_weights"])
+def test_a_model_in_memory_is_saved_for_transformers_and_stays_as_it_is(tmp_path, transformers, kind):
+    model = random_llama(tie_embeddings=kind == "tied")
+    if kind == "lora":
+        lora.attach(model, 2, 4, ["q_proj"])
+        model.layers[0].self_attn.q_proj.lora_B.data.normal_()
+    expected = model(TOKENS)
+    if kind.startswith("int8"):
+        quant.convert(model, kind)
+    before = model(TOKENS)
+    saved = torch.compile(model, backend="eager") if kind == "compiled" else model
+    convert_weights.save_model(saved, load_tokenizer("bytes"), str(tmp_path))
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert model(TOKENS).equal(before)
+    if kind == "int8_weights":  # each is within half a step of what it was
+        weight = random_llama().layers[0].mlp.up_proj.weight
+        assert 0 < (theirs.model.layers[0].mlp.up_proj.weight - weight).abs().max() <= weight.abs().max() / 254
+    else:
+        torch.testing.assert_close(theirs(TOKENS).logits, expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("mode", ["int8", "bitnet"])
+def test_a_quantized_model_that_is_saved_and_loaded_computes_the_same(tmp_path, mode):
+    quant.convert(model := random_llama(tie_embeddings=True).requires_grad_(False), mode)
+    for folder in (tmp_path / "once", tmp_path / "twice"):
+        convert_weights.save_model(model, load_tokenizer("bytes"), folder)
+        loaded = load_model(folder, device="cpu", quant="int8" if mode == "int8" else "none")[0]
+        torch.testing.assert_close(loaded(TOKENS[:, :4]), model(TOKENS[:, :4]), atol=1e-4, rtol=0)
+        model = loaded
+
+
+def test_a_model_that_could_not_be_loaded_again_is_not_saved(tmp_path):
+    model = random_llama()
+    model.norm.weight.data[0] = torch.nan
+    with pytest.raises(ValueError, match="not finite"):
+        convert_weights.save_model(model, load_tokenizer("bytes"), tmp_path / "out")
+    model.norm = torch.nn.LayerNorm(64, bias=False)
+    with pytest.raises(ValueError, match="norm is a LayerNorm"):
+        convert_weights.save_model(model, load_tokenizer("bytes"), tmp_path / "out")
+    assert not os.listdir(tmp_path)

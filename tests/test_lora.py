@@ -1,14 +1,17 @@
 import json
+import re
+import shutil
 
 import pytest
 import torch
 import torch.nn.functional as F
+from safetensors.torch import load_file, save_file
 
 import checkpoint
 import lora
 import train
 from config import PROJECTIONS
-from convert_weights import export, load_model, open_weights
+from convert_weights import check_adapter, export, load_model, open_adapter, open_weights
 
 from helpers import (
     FROM_INIT,
@@ -36,15 +39,18 @@ def settings(tmp_path):
     return FROM_INIT | {"model.init": save_model(random_llama(), tmp_path / "base"), "lora.rank": 4, "data.seq_len": 64}
 
 
-def peft_adapter(tmp_path, **options):
+def peft_adapter(tmp_path, base=None, save_embedding_layers=False, **options):
     peft = oracle("peft")
     torch.manual_seed(0)
     config = peft.LoraConfig(
         **{"r": 4, "lora_alpha": 6, "target_modules": list(PROJECTIONS), "init_lora_weights": False} | options
     )
-    theirs = peft.get_peft_model(as_transformers(random_llama()), config)
+    theirs = peft.get_peft_model(base or as_transformers(random_llama()), config)
+    for name, parameter in theirs.named_parameters():
+        if "modules_to_save" in name or "lora_embedding" in name:
+            parameter.data.add_(torch.randn_like(parameter), alpha=0.1)
     config.base_model_name_or_path = str(tmp_path / "base")
-    theirs.save_pretrained(tmp_path / "peft", save_embedding_layers=False)
+    theirs.save_pretrained(tmp_path / "peft", save_embedding_layers=save_embedding_layers)
     return theirs
 
 
@@ -91,6 +97,65 @@ def test_from_pefts_adapter_the_losses_match_peft(tmp_path, data, settings):
 def test_pefts_adapters_open_to_pefts_logits(tmp_path, settings, options):
     expected = peft_adapter(tmp_path, **options)(TOKENS).logits
     torch.testing.assert_close(load_model(tmp_path / "peft", device="cpu")[0](TOKENS), expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.filterwarnings("ignore")  # PEFT's, about tied weights
+@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize(
+    ("options", "rows"),
+    [
+        ({"target_modules": ["q_proj", "lm_head"], "save_embedding_layers": True}, 257),
+        ({"target_modules": ["q_proj", "embed_tokens"], "save_embedding_layers": True}, 257),
+        ({"modules_to_save": ["lm_head", "norm"]}, 257),
+        ({"modules_to_save": ["embed_tokens", "lm_head"]}, 260),
+        ({"save_embedding_layers": True}, 260),
+    ],
+)
+def test_an_adapter_with_whole_weights_merges_to_pefts_logits_but_is_not_trained_on(tmp_path, options, rows, tied):
+    save_model(model := random_llama(tie_embeddings=tied), tmp_path / "base")
+    (base := as_transformers(model)).resize_token_embeddings(rows, mean_resizing=False)
+    expected = peft_adapter(tmp_path, base, **options)(TOKENS).logits
+    torch.testing.assert_close(load_model(tmp_path / "peft", device="cpu")[0](TOKENS), expected, atol=1e-4, rtol=0)
+    with pytest.raises(ValueError, match="use it as model.init"):
+        check_adapter(open_adapter(tmp_path / "peft"), open_weights(tmp_path / "base"))
+
+
+@pytest.mark.parametrize("base", [None, "example/base"])
+def test_the_adapter_beside_torchtunes_merged_model_is_not_added_again(tmp_path, settings, base):
+    merged = peft_adapter(tmp_path).merge_and_unload()
+    merged.save_pretrained(folder := tmp_path / "peft")
+    (folder / "adapter_model.pt").touch()
+    config = {"r": 4, "lora_alpha": 6, "peft_type": "LORA", "base_model_name_or_path": base}
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    name = "layers.0.mlp.up_proj.weight"
+    assert open_weights(folder).read(name).equal(merged.model.get_parameter(name))
+    (folder / "model.safetensors").unlink()  # as with save_adapter_weights_only
+    found = open_weights(folder, base=str(tmp_path / "base")).read(name)
+    torch.testing.assert_close(found, merged.model.get_parameter(name), atol=1e-6, rtol=0)
+
+
+def test_the_advice_for_an_adapter_that_we_lack_works(tmp_path, settings):
+    expected = peft_adapter(tmp_path, use_dora=True, task_type="CAUSAL_LM")(TOKENS).logits
+    with pytest.raises(ValueError, match="use_dora") as refusal:
+        open_weights(tmp_path / "peft")
+    advice = re.search(r"AutoPeft\S*\)", str(refusal.value))[0]
+    eval(advice, vars(oracle("peft")) | {"ADAPTER": str(tmp_path / "peft"), "OUT": tmp_path / "out"})
+    for path in (tmp_path / "base").glob("tokenizer*"):
+        shutil.copy(path, tmp_path / "out")
+    torch.testing.assert_close(load_model(tmp_path / "out", device="cpu")[0](TOKENS), expected, atol=1e-4, rtol=0)
+
+
+def test_an_adapter_that_bf16_rounds_away_gets_a_note_and_one_with_nan_an_error(tmp_path, settings, capsys):
+    peft_adapter(tmp_path)
+    path = tmp_path / "peft/adapter_model.safetensors"
+    tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
+    for scale, dtype, is_noted in [(1, "bf16", False), (0.05, "bf16", True), (0.05, "fp32", False)]:
+        save_file({name: scale * tensor for name, tensor in tensors.items()}, path)
+        export(open_weights(tmp_path / "peft"), tmp_path / "out", dtype, overwrite=True)
+        assert ("--dtype fp32" in capsys.readouterr().err) == is_noted
+    save_file({name: torch.nan * tensor for name, tensor in tensors.items()}, path)
+    with pytest.raises(ValueError, match="adapter_model.safetensors: .*lora_A.* not finite"):
+        load_model(tmp_path / "peft")
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,178 @@
+import json
+import os
+import shutil
+from types import SimpleNamespace
+
+import huggingface_hub
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+import checkpoint
+from convert_weights import adapter_files, export, load_model, model_files, open_config, open_weights, write_folder
+from tokenizer import load_tokenizer
+
+from helpers import as_transformers, random_llama, run, save_model, weights_of
+
+TOKENS = torch.arange(64)[None] * 3 % 250
+SIZES = {"vocab_size": 257, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1}
+SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "initializer_range": 0.2, "max_position_embeddings": 128}
+
+
+def read(path):
+    return json.loads(path.read_text())
+
+
+def save_theirs(model, folder):
+    """As transformers saves it, with the bytes tokenizer."""
+    save_model(random_llama(), folder)
+    model.save_pretrained(folder)
+    return model.eval()
+
+
+def assert_opens_to(folder, theirs, length=64):
+    ours = load_model(folder, device="cpu")[0]
+    torch.testing.assert_close(ours(TOKENS[:, :length]), theirs(TOKENS[:, :length]).logits, atol=5e-5, rtol=0)
+
+
+def test_linear_rope_gives_the_logits_of_transformers_in_and_out(tmp_path, transformers):
+    config = transformers.LlamaConfig(**SIZES, rope_scaling={"rope_type": "linear", "factor": 4.0})
+    assert_opens_to(tmp_path / "in", save_theirs(transformers.LlamaForCausalLM(config), tmp_path / "in"))
+    export(open_weights(tmp_path / "in"), tmp_path / "out")
+    assert read(tmp_path / "out/config.json")["rope_scaling"] == {"rope_type": "linear", "factor": 4.0}
+    assert_opens_to(tmp_path / "in", transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out"))
+
+
+@pytest.mark.parametrize(("window", "context"), [(None, 128), (128, 128), (4096, 128), (16, 16)])
+def test_mistral_opens_with_a_context_that_fits_its_window(tmp_path, transformers, capsys, window, context):
+    config = transformers.MistralConfig(**SIZES, sliding_window=window)
+    theirs = save_theirs(transformers.MistralForCausalLM(config), tmp_path / "in")
+    weights = open_weights(tmp_path / "in")
+    assert weights.config.max_seq_len == context and ("sliding_window" in capsys.readouterr().err) == (context < 128)
+    assert_opens_to(tmp_path / "in", theirs, length=context)
+    export(weights, tmp_path / "out")
+    again = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
+    assert type(again) is type(theirs) and again.config.max_position_embeddings == 128
+    assert again(TOKENS).logits.equal(theirs(TOKENS).logits)  # past the window too
+
+    weights.config.max_seq_len = 8192  # as in a fine-tune on a longer context, which has no window
+    files = model_files(weights.config, weights.tokenizer, torch.float32, declared=weights.declared)
+    assert json.loads(files["config.json"])["sliding_window"] is None
+
+
+@pytest.mark.parametrize("absent", ["lm_head.weight", "model.embed_tokens.weight"])
+def test_tied_weights_open_under_either_name(tmp_path, absent):
+    theirs = as_transformers(model := random_llama(tie_embeddings=True))
+    tensors = {name: tensor.clone() for name, tensor in theirs.state_dict().items() if name != absent}
+    save_file(tensors, save_model(model, tmp_path) / "model.safetensors")
+    assert_opens_to(tmp_path, theirs)
+
+
+def test_weights_that_differ_are_untied_whatever_the_config_says(tmp_path, capsys):
+    path = save_model(model := random_llama(), tmp_path / "in") / "config.json"
+    path.write_text(json.dumps(read(path) | {"tie_word_embeddings": True}))
+    assert_opens_to(tmp_path / "in", as_transformers(model))
+    assert "untied" in capsys.readouterr().err
+    export(open_weights(tmp_path / "in"), tmp_path / "out")
+    assert read(tmp_path / "out/config.json")["tie_word_embeddings"] is False
+
+
+def test_of_trainers_checkpoints_the_newest_opens(tmp_path):
+    for step in (500, 1000):
+        save_model(random_llama(step), tmp_path / f"checkpoint-{step}")
+    assert open_weights(tmp_path).folder.name == "checkpoint-1000"
+
+
+def test_a_checkpoint_is_read_in_full_only_to_verify_it(tmp_path, text_file):
+    run(tmp_path, text_file, {"train.steps": 1})
+    shutil.rmtree(tmp_path / "model")
+    (tmp_path / "checkpoints/step_1/tokenizer_config.json").write_text("{}")
+    for source in (tmp_path, tmp_path / "checkpoints/step_1"):
+        assert open_weights(source, verify=False).folder.name == "step_1"
+        with pytest.raises(checkpoint.Damaged):
+            open_weights(source)
+
+
+# The hub, as its cache holds it.
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """example/base, whose tag v1 and whose main branch are different models."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    repository = tmp_path / "hub/models--example--base"
+    (repository / "refs").mkdir(parents=True)
+    for seed, name in ((1, "v1"), (2, "main")):
+        save_model(random_llama(seed, max_seq_len=64 * seed), repository / "snapshots" / (str(seed) * 40))
+        (repository / "refs" / name).write_text(str(seed) * 40)
+
+
+def write_adapter(folder, base, weights):
+    settings = {"rank": 2, "alpha": 2, "dropout": 0, "targets": ["q_proj"]}
+    name = "base_model.model.model.layers.0.self_attn.q_proj.lora_{}.weight".format
+    tensors = [(name("A"), torch.ones(2, 64)), (name("B"), torch.ones(64, 2))]
+    write_folder(folder, adapter_files(base, weights, load_tokenizer("bytes"), settings), tensors, stem="adapter_model")
+    return folder
+
+
+def test_an_adapter_records_the_commit_of_its_base_and_is_merged_into_that(tmp_path, hub):
+    os.mkdir("example")  # a folder of the organisation's name is not the model
+    assert open_weights("example/base").revision == "2" * 40
+    assert open_config("example/base", "v1").max_seq_len == 64
+    adapter = write_adapter(tmp_path / "adapter", "example/base", open_weights("example/base", "v1"))
+    assert read(adapter / "adapter_config.json")["revision"] == "1" * 40
+    merged = open_weights(adapter)
+    assert merged.is_merged and merged.revision == "1" * 40
+    assert merged.read("lm_head.weight").equal(random_llama(1).lm_head.weight)
+
+    shutil.copytree(adapter, tmp_path / "hub/models--example--adapter/snapshots" / ("3" * 40))
+    assert open_config("example/adapter", "3" * 40).max_seq_len == 64
+
+
+@pytest.mark.parametrize(
+    ("error", "advice"),
+    [("GatedRepoError", "gated.*hf auth login"), ("RepositoryNotFoundError", "no such folder.*no such model")],
+)
+def test_a_model_that_the_hub_withholds_gets_advice(monkeypatch, error, advice):
+    def refuse(*_, **__):
+        raise getattr(huggingface_hub.errors, error)("401", response=SimpleNamespace(headers={}, request=None))
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", refuse)
+    with pytest.raises(OSError, match=advice):
+        open_weights("example/base")
+
+
+def test_an_adapter_can_be_pointed_at_a_base_that_has_moved(tmp_path):
+    base = save_model(random_llama(), tmp_path / "base")
+    adapter = write_adapter(tmp_path / "adapter", str(base), open_weights(base))
+    expected = weights_of(adapter)
+    moved = str(base.rename(tmp_path / "moved"))
+    with pytest.raises(ValueError, match="--base"):
+        open_weights(adapter)
+    torch.testing.assert_close(load_model(adapter, device="cpu", base=moved)[0].state_dict(), expected, atol=0, rtol=0)
+    with pytest.raises(ValueError, match="not the model that this adapter was trained on"):
+        open_weights(adapter, base=str(save_model(random_llama(1), tmp_path / "other")))
+    with pytest.raises(ValueError, match="not an adapter"):
+        open_weights(moved, base=moved)
+
+
+def test_a_merge_keeps_what_its_base_declared_and_nothing_that_is_untrue(tmp_path, transformers):
+    config = transformers.LlamaConfig(**SIZES | {"hidden_size": 64}, pad_token_id=7, attention_dropout=0.1)
+    theirs = transformers.LlamaForCausalLM(config)
+    theirs.generation_config.update(do_sample=True, temperature=0.6, eos_token_id=256, max_length=128)
+    save_theirs(theirs, base := tmp_path / "base")
+    adapter = write_adapter(tmp_path / "adapter", str(base), open_weights(base))
+    (adapter / "generation_config.json").unlink()  # as Trainer saves one: with a tokenizer, and without this
+    export(weights := open_weights(adapter), tmp_path / "out", "bf16")
+    merged = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
+    assert (merged.config.pad_token_id, merged.config.attention_dropout, merged.dtype) == (7, 0.1, torch.bfloat16)
+    assert (merged.generation_config.temperature, merged.generation_config.do_sample) == (0.6, True)
+    assert {tensor.dtype for tensor in load_file(tmp_path / "out/model.safetensors").values()} == {torch.bfloat16}
+
+    weights.config.max_seq_len, weights.config.rope_theta = 512, 1e6  # as a fine-tune may set them
+    export(weights, tmp_path / "longer")
+    longer = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "longer")
+    assert longer.config.rope_parameters["rope_theta"] == 1e6 and longer.generation_config.max_length == 512
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path / "longer").model_max_length == 512

@@ -1,0 +1,210 @@
+import importlib
+import json
+import sys
+from dataclasses import replace
+from types import ModuleType, SimpleNamespace
+
+import pytest
+import torch
+
+from convert_weights import check_same_code, load_model, open_adapter, open_weights, save_model, write_folder
+from model import PRESETS, LlamaConfig, RopeScaling
+from model_mark import STANDARD_PROBES, TOLERANCE, mark_of, miniature, probe, probe_tokens
+from tokenizer import load_tokenizer
+
+from helpers import ROOT, as_transformers, oracle, random_llama
+
+BYTES = load_tokenizer("bytes")
+TOKENS = torch.arange(20)[None]
+SIZES = {"vocab_size": 257, "dim": 32, "n_layers": 1, "n_heads": 2}
+
+# Changes, as lines at the end of model.py.
+GELU = "FeedForward.forward = lambda self, x: self.down_proj(F.gelu(self.gate_proj(x)) * self.up_proj(x))"
+FIELDS = """
+import enum
+
+class Place(enum.Enum):
+    BEFORE = 1
+    AFTER = 2
+
+@dataclass(frozen=True)
+class RopeScaling(RopeScaling):
+    warmth: float = 1.0
+
+@dataclass
+class LlamaConfig(LlamaConfig):
+    qk_norm: bool = DEFAULT
+    sliding_window: int | None = None
+    skipped: tuple[int, ...] = ()
+    place: Place = Place.BEFORE
+    value_dim: int = 0
+
+    def __post_init__(self):
+        super().__post_init__()
+        self.value_dim = self.value_dim or self.head_dim
+
+@dataclass
+class MegabyteConfig(MegabyteConfig):
+    gain: float = 1.0
+
+class Attention(Attention):
+    def __init__(self, config):
+        super().__init__(config)
+        if config.qk_norm:
+            self.q_norm = RMSNorm(config.head_dim, config.norm_eps)
+            self.q_proj.register_forward_hook(lambda _, x, q: self.q_norm(q.unflatten(-1, (-1, config.head_dim))).flatten(-2))
+"""  # noqa: E501
+OPTIONAL_NORM = FIELDS.replace("DEFAULT", "False")
+CHANGES = {
+    "an activation": GELU,
+    "QK-norm, always on": FIELDS.replace("DEFAULT", "True"),
+    "no RoPE": "rotate = lambda x, cos, sin: x",
+    "a fixed epsilon": "RMSNorm.forward = lambda self, x: F.rms_norm(x, x.shape[-1:], self.weight, 1e-6)",
+    "a soft cap of 30": "plain = Llama.forward; Llama.forward = lambda *a: 30 * torch.tanh(plain(*a) / 30)",
+    "a window of 256": """
+from types import SimpleNamespace
+def windowed(q, k, v, *_, **__):
+    mask = torch.ones(q.shape[2], q.shape[2]).tril().triu(-255).bool()
+    return nn.functional.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True)
+F = SimpleNamespace(**vars(F) | {"scaled_dot_product_attention": windowed})""",
+    "a weight that only training uses": """
+class Block(Block):
+    def __init__(self, config):
+        super().__init__(config)
+        self.extra = nn.Parameter(torch.zeros(3))
+initial_weight = lambda model, name, *_: torch.randn(model.get_parameter(name).shape)""",
+    "code that fails at small sizes": "plain = rotate; rotate = lambda x, *a: plain(x, *a) * x[..., 15:16].max()",
+}
+
+
+@pytest.fixture
+def code(tmp_path_factory):
+    """code(lines) gives the modules of a checkout that has these lines at the end of its model.py."""
+    users = ["model_mark", "weight_formats", "model_folders", "convert_weights"]
+
+    def load(lines):
+        path = tmp_path_factory.mktemp("code") / "model.py"
+        path.write_text(f"{(ROOT / 'model.py').read_text(encoding='utf-8')}\n{lines}\n", encoding="utf-8")
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setitem(sys.modules, "model", model := ModuleType("model"))
+            exec(compile(path.read_text(encoding="utf-8"), path, "exec"), vars(model))
+            for name in users:
+                patch.delitem(sys.modules, name)
+            names = {key: value for name in users for key, value in vars(importlib.import_module(name)).items()}
+        return SimpleNamespace(**names | vars(model))
+
+    return load
+
+
+def settings_of(folder):
+    return json.loads((folder / "config.json").read_text())
+
+
+@pytest.mark.parametrize("name", [name for name in STANDARD_PROBES if name != "megabyte"])
+def test_the_logits_that_stand_for_llama_are_those_of_transformers(name):
+    scaling = RopeScaling(8) if "scaled" in name else None
+    config = LlamaConfig(**SIZES, tie_embeddings="tied" in name, rope_scaling=scaling)
+    theirs = as_transformers(miniature(config))
+    expected = theirs(probe_tokens()).logits[0, -1, :6].tolist()
+    assert STANDARD_PROBES[name][1:] == pytest.approx(expected, abs=TOLERANCE / 10)
+    assert mark_of(config) is None
+
+
+def test_the_probe_neither_heeds_nor_changes_the_state_of_torch():
+    torch.manual_seed(5)
+    before = torch.get_rng_state()
+    with torch.autocast("cpu", torch.bfloat16), torch.device("meta"):
+        assert probe(PRESETS["megabyte-small"]) == pytest.approx(STANDARD_PROBES["megabyte"], abs=TOLERANCE / 10)
+    assert torch.equal(before, torch.get_rng_state())
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_changed_model_opens_in_its_own_code_and_in_no_other(tmp_path, code, change, transformers):
+    changed = code(CHANGES[change])
+    model = changed.build(changed.LlamaConfig(**SIZES))
+    changed.save_model(model, BYTES, tmp_path)
+    assert changed.load_model(tmp_path, device="cpu")[0](TOKENS).equal(model(TOKENS))
+    changed.check_same_code(tmp_path)
+    for refuse in (open_weights, check_same_code, code("rotate = lambda x, cos, sin: -x.flip(-1) * 2").open_weights):
+        with pytest.raises(ValueError, match="belongs to other code"):
+            refuse(tmp_path)
+    with pytest.raises(ValueError, match="flatllama_llama_changed"):
+        transformers.AutoConfig.from_pretrained(tmp_path)
+
+
+def test_a_changed_megabyte_is_marked_too(tmp_path, code):
+    changed = code(GELU)
+    changed.save_model(changed.build(changed.MegabyteConfig(257, 2, 8, 1, 2, 8, 1, 2)), BYTES, tmp_path)
+    assert changed.open_weights(tmp_path).mark and settings_of(tmp_path)["model_type"] == "flatllama_megabyte_changed"
+    with pytest.raises(ValueError, match="belongs to other code"):
+        open_weights(tmp_path)
+
+
+def test_new_fields_are_saved_and_loaded_whatever_their_type(tmp_path, code):
+    new = code(OPTIONAL_NORM)
+    values = {"qk_norm": True, "sliding_window": 4096, "skipped": (1, 2), "place": new.Place.AFTER}
+    for config in (
+        new.LlamaConfig(**SIZES, **values, rope_scaling=new.RopeScaling(8, warmth=2.0)),
+        new.MegabyteConfig(257, 2, 8, 1, 2, 8, 1, 2, gain=3.0),
+    ):
+        folder = new.save_model(new.build(config), BYTES, tmp_path / config.arch)
+        assert new.open_weights(folder).config == config
+        with pytest.raises(ValueError, match="sets the field '(qk_norm|gain)'"):
+            open_weights(folder)
+
+
+def test_a_new_field_at_its_default_leaves_a_llama_and_older_folders_get_the_default(tmp_path, code):
+    new = code(OPTIONAL_NORM)
+    new.save_model(new.build(new.LlamaConfig(**SIZES)), BYTES, tmp_path / "new")
+    assert settings_of(tmp_path / "new")["model_type"] == "llama" and "sliding_window" not in settings_of(
+        tmp_path / "new"
+    )
+    assert open_weights(tmp_path / "new").config == LlamaConfig(**SIZES)
+    assert code(CHANGES["QK-norm, always on"]).open_weights(tmp_path / "new").config.qk_norm is False
+
+    save_model(random_llama(**SIZES, rope_scaling=RopeScaling(8)), BYTES, tmp_path / "old")
+    config = new.open_weights(tmp_path / "old").config
+    assert (config.qk_norm, config.rope_scaling.warmth) == (False, 1.0)
+    new.check_same_code(tmp_path / "old")
+    assert new.mark_of(replace(config, sliding_window=4096))["fields"] == ["sliding_window"]  # no logit shows this
+
+
+def test_changed_code_opens_a_llama_with_a_warning_and_does_not_resume_it(tmp_path, code, capsys):
+    changed = code(GELU)
+    save_model(random_llama(**SIZES), BYTES, tmp_path / "llama")
+    load_model(tmp_path / "llama", device="cpu")
+    assert not capsys.readouterr().err
+    changed.load_model(tmp_path / "llama", device="cpu")
+    assert "warning" in capsys.readouterr().err
+    with pytest.raises(ValueError, match="it is a plain llama"):
+        changed.check_same_code(tmp_path / "llama")
+    changed.export(changed.open_weights(tmp_path / "llama"), tmp_path / "copy")
+    assert settings_of(tmp_path / "copy")["model_type"] == "llama"
+
+
+def test_an_adapter_of_changed_code_is_refused_by_other_code_and_by_peft(tmp_path, code):
+    changed = code(GELU)
+    base = save_model(random_llama(**SIZES), BYTES, tmp_path / "base")
+    settings = {"rank": 2, "alpha": 2, "dropout": 0, "targets": ["q_proj"]}
+    files = changed.adapter_files(str(base), changed.open_weights(base), BYTES, settings)
+    name = "base_model.model.model.layers.0.self_attn.q_proj.lora_{}.weight".format
+    tensors = [(name("A"), torch.ones(2, 32)), (name("B"), torch.ones(32, 2))]
+    write_folder(tmp_path / "adapter", files, tensors, stem="adapter_model")
+    changed.export(changed.open_weights(tmp_path / "adapter"), tmp_path / "merged")
+    for refuse, folder in [(open_weights, "adapter"), (open_adapter, "adapter"), (open_weights, "merged")]:
+        with pytest.raises(ValueError, match="belongs to other code"):
+            refuse(tmp_path / folder)
+    with pytest.raises((KeyError, ValueError), match="FLATLLAMA_CHANGED_LORA"):
+        oracle("peft").PeftConfig.from_pretrained(tmp_path / "adapter")
+
+
+def test_first_weights_are_no_part_of_the_mark_and_a_buffer_is_refused(code):
+    changed = code("def initial_weight(*_): raise NotImplementedError")
+    assert changed.mark_of(changed.LlamaConfig(**SIZES)) is None
+    changed = code("""
+class Block(Block):
+    def __init__(self, config):
+        super().__init__(config)
+        self.register_buffer("slopes", torch.ones(3))""")
+    with pytest.raises(ValueError, match="layers.0.slopes.*compute it in forward"):
+        changed.skeleton(changed.LlamaConfig(**SIZES), torch.float32, torch.float32, "none")
