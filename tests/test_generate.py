@@ -10,6 +10,7 @@ import generate as generate_module
 from cli import printable
 from convert_weights import load_model
 from generate import Continuation, generate, pick, stream_tokens
+from model import MegabyteConfig, build
 from tokenizer import load_tokenizer
 
 from helpers import random_llama, save_model
@@ -129,12 +130,54 @@ def test_stdout_holds_only_the_continuation(main):
 
 
 @pytest.mark.parametrize(
-    "content", ["\ufeffa\r\n\r\nlonger one\r\né", '{"prompt": "a"}\n{"prompt": "longer one"}\n{"prompt": "é"}']
+    ("name", "content"),
+    [
+        ("prompts", "\ufeffa\r\n\r\nlonger, one\r\né"),
+        ("prompts", '{"prompt": "a"}\n{"prompt": null}\n\n{"prompt": "longer, one"}\n{"prompt": "é"}'),
+        ("prompts.csv", 'Prompt\r\na\r\n""\r\n"longer, one"\r\né\r\n'),
+        ("prompts.csv", "id;prompt\n1;a\n2;\nid;prompt\n3;longer, one\n4;é\n"),
+    ],
 )
-def test_a_file_of_prompts_gives_a_row_for_each(main, tmp_path, content):
-    (tmp_path / "prompts").write_bytes(content.encode())
-    rows = [json.loads(line) for line in main("--prompts", tmp_path / "prompts", "--batch_size", 2).split("\n")[:-1]]
-    assert rows == [{"prompt": prompt, "completion": greedy(prompt)} for prompt in ("a", "longer one", "é")]
+def test_a_file_of_prompts_gives_a_row_for_each(main, tmp_path, name, content):
+    (tmp_path / name).write_bytes(content.encode())
+    rows = map(json.loads, main("--prompts", tmp_path / name, "--batch_size", 3).splitlines())
+    assert list(rows) == [{"prompt": prompt, "completion": greedy(prompt)} for prompt in ("a", "", "longer, one", "é")]
+
+
+def test_a_row_that_cannot_be_answered_says_why_and_control_characters_stay_text(main, tmp_path):
+    odd = "\x1b[2J\x9b\x85\u2028"
+    rows = [{"prompt": "x" * 200}, {"question": "a"}, {"prompt": "\ud83d"}, {"prompt": [1]}, {"prompt": odd}]
+    (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    output = main("--prompts", tmp_path / "rows.jsonl", "--batch_size", 3)
+    *failed, last = map(json.loads, output.splitlines())
+    assert printable(output) == output and last == {"prompt": odd, "completion": greedy(odd)}
+    for row, reason in zip(failed, ["at most 128", 'found "question"', "surrogate", "must be text"], strict=True):
+        assert row["completion"] is None and reason in row["error"]
+
+
+def test_the_samples_of_a_file_differ_by_row_and_not_by_batch_size(main, tmp_path):
+    (tmp_path / "prompts").write_text("a\n" * 6)
+    outputs = [
+        main("--prompts", tmp_path / "prompts", "--temperature=1", "--seed=1", "--batch_size", n) for n in (2, 5)
+    ]
+    assert outputs[0] == outputs[1] and len(set(outputs[0].splitlines())) == 6
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+@pytest.mark.parametrize("arch", ["llama", "megabyte"])
+def test_each_row_is_answered_as_if_alone_when_another_fills_the_context(arch, temperature):
+    torch.manual_seed(0)
+    model = (
+        random_llama(max_seq_len=16)
+        if arch == "llama"
+        else build(MegabyteConfig(257, 4, 8, 1, 2, 16, 1, 2, max_seq_len=16))
+    )
+    for parameter in model.parameters():
+        parameter.data.add_(torch.randn_like(parameter), alpha=0.1)
+    prompts = ["ten bytes.", "nearly too long", "a"]
+    ask = partial(generate, model, BYTES, max_new_tokens=12, temperature=temperature, seed=3, stop=None)
+    raw = [prompt.encode() for prompt in prompts]
+    assert ask(raw) == [ask([prompt], row_numbers=[number])[0] for number, prompt in enumerate(raw)]
 
 
 def test_a_chat_remembers_its_turns(main):
