@@ -15,17 +15,20 @@ COMMANDS = {
 
 
 def main() -> None:
-    name = sys.argv[1] if sys.argv[1:] else "--help"
+    name = sys.argv[1] if len(sys.argv) > 1 else "--help"
     usage = f"usage: flatllama {{{','.join(COMMANDS)}}} ...\nEach command has its own --help."
     if name in ("-h", "--help"):
         return print(usage)
     if name not in COMMANDS:
         print(f"error: there is no command {name!r}\n{usage}", file=sys.stderr)
         sys.exit(2)
-    # The files import each other by their plain names, which only this process gets to see.
-    sys.path.insert(0, str(Path(__file__).parent))
     sys.argv[:2] = [f"flatllama {name}"]
-    importlib.import_module(COMMANDS[name]).main()
+    folder = Path(__file__).parent
+    if (folder / "__init__.py").exists():
+        importlib.import_module(f"flatllama.{COMMANDS[name]}").main()
+    else:  # a checkout, whose files import each other by their plain names
+        sys.path.insert(0, str(folder))
+        importlib.import_module(COMMANDS[name]).main()
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import runpy
 import shlex
 import subprocess
 import sys
@@ -13,6 +14,14 @@ import zipfile
 import pytest
 
 from helpers import ROOT, SAMPLE_TEXT, cli, oracle
+
+IMPORTS = """
+import importlib, sys, flatllama
+modules = {name: importlib.import_module(f"flatllama.{name}") for name in sys.argv[1:]}
+assert sys.modules.pop("model").MINE and not modules.keys() & sys.modules.keys()
+sys.path.insert(0, flatllama.__path__[0])
+assert all(importlib.import_module(name) is module for name, module in modules.items())
+"""
 
 
 def test_the_readmes_commands_run_as_they_are_written_but_shorter(tmp_path, monkeypatch, smollm):
@@ -70,3 +79,44 @@ def test_an_installed_flatllama_works_outside_the_checkout(tmp_path, source):
     assert json.loads(shell("flatllama", "evaluate", "out", "--data", "data.py").stdout)["loss"] < 5.5
     assert "there is no command 'fit'" in shell("flatllama", "fit", status=2).stderr
     assert (packages / "flatllama/configs/pirate.jsonl").exists()
+
+    (tmp_path / "model.py").write_text("MINE = True")
+    page = (ROOT / "docs/library.md").read_text(encoding="utf-8")
+    blocks = "".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL))
+    shorter = '"1", "--train.batch_size=2", "--train.eval_rows=1", "--train.sample_tokens=0", "--data.train=data.py"'
+    names = [path.stem for path in ROOT.glob("[a-z]*.py")]
+    script = "import model as mine\n" + blocks.replace('"200"', shorter) + IMPORTS
+    (tmp_path / "script.py").write_text(script, encoding="utf-8")
+    assert shell("python", "script.py", *names).stdout.endswith("\n or not to be\n")
+    assert (tmp_path / "runs/script/model/config.json").exists() and (tmp_path / "weights.pt").exists()
+
+
+def test_the_wheel_rewrites_imports_at_any_depth_and_keeps_line_numbers():
+    oracle("hatchling")
+    rewrite = runpy.run_path(ROOT / "tools/build_wheel.py")["rewrite"]
+    source = """'import data'
+from data import (
+    a,
+    b as c,
+)  # note
+def f():
+    x = 'é'; import os, data as d
+    import database
+"""
+    expected = """'import data'
+from flatllama.data import a, b as c  # note
+
+
+
+def f():
+    x = 'é'; import os; from flatllama import data as d
+    import database
+"""
+    assert rewrite(source, {"data"}) == expected
+
+
+def test_no_module_of_ours_is_imported_by_a_string_which_the_wheel_would_not_rewrite():
+    names = "|".join(path.stem for path in ROOT.glob("[a-z]*.py"))
+    for path in ROOT.glob("*.py"):
+        found = re.search(rf'(import_module|require|sys\.modules)[(\[]"({names})"', path.read_text(encoding="utf-8"))
+        assert not found, (path.name, found)
