@@ -1,6 +1,7 @@
-"""DP-SGD (arXiv 1607.00133) and its accountant. It works on any nn.Module, in one process or in several replicas.
+"""DP-SGD (arXiv 1607.00133) and its accountant. For any nn.Module; this file works when copied alone.
 
-    model, data = nn.Linear(4, 1), torch.randn(100, 4)
+    model = nn.Linear(4, 1)
+    data = torch.randn(100, 4)
     noise = noise_for(epsilon=8, delta=1e-5, rate=0.1, steps=50)
     private = PrivateGradient(model, len(data), expected_batch=10, clip=1.0, noise_multiplier=noise)
     for i in private.sample():
@@ -8,8 +9,8 @@
     private.finish()  # .grad is now private, and any optimizer may use it
 
 Each example joins a step on its own coin flip, its gradient is scaled down to a norm of at most `clip`, and the sum
-gets Gaussian noise of deviation noise_multiplier · clip. So no one example can move the result by much more than
-the noise does.
+gets Gaussian noise of standard deviation noise_multiplier · clip. So no one example can move the result by much
+more than the noise does. The accountant, at the end of the file, turns that into the guarantee (ε, δ).
 """
 
 import math
@@ -21,43 +22,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-ORDERS = np.array([*(1 + tenths / 10 for tenths in range(1, 100)), *range(12, 64)])
-
-
-@cache
-def _step_rdp(noise_multiplier: float, rate: float) -> np.ndarray:
-    """The Rényi divergence of one step at each order α (arXiv 1908.10530).
-
-    It is log E[(1 - q + q·exp((2z - 1) / 2σ²))^α] / (α - 1) for z ~ N(0, σ²). The integrand is smooth, with bumps of
-    width σ between 0 and α, so a sum over a fine grid gives it to many digits, and for fractional orders too.
-    """
-    sigma = noise_multiplier
-    if rate >= 1:
-        return ORDERS / (2 * sigma**2)
-    z = np.arange(-12 * sigma, ORDERS[-1] + 12 * sigma, sigma * min(1, max(sigma, 0.1)) / 8)
-    log_density = -(z**2) / (2 * sigma**2)
-    log_ratio = np.logaddexp(math.log1p(-rate), math.log(rate) + (2 * z - 1) / (2 * sigma**2))
-    log_moments = np.array([np.logaddexp.reduce(log_density + order * log_ratio) for order in ORDERS])
-    return (log_moments - np.logaddexp.reduce(log_density)) / (ORDERS - 1)
-
-
-def epsilon_for(noise_multiplier: float, delta: float, rate: float, steps: int) -> float:
-    """The ε that `steps` steps spend, by the conversion of arXiv 1905.09982."""
-    if noise_multiplier < 0.05:
-        raise ValueError("a noise multiplier below 0.05 protects nothing")
-    rdp = steps * _step_rdp(noise_multiplier, rate)
-    return max(0.0, float(np.min(rdp + np.log1p(-1 / ORDERS) - np.log(delta * ORDERS) / (ORDERS - 1))))
-
-
-def noise_for(epsilon: float, delta: float, rate: float, steps: int) -> float:
-    """The least noise multiplier, to four digits, that spends at most `epsilon`."""
-    low, high = 0.1, 1000.0
-    if epsilon_for(high, delta, rate, steps) > epsilon:
-        raise ValueError(f"no amount of noise reaches epsilon {epsilon} at delta {delta}; raise one of them")
-    while high / low > 1.0001:
-        middle = math.sqrt(low * high)
-        low, high = (middle, high) if epsilon_for(middle, delta, rate, steps) > epsilon else (low, middle)
-    return high
+# The orders of Rényi divergence that the accountant tries: Opacus's, and higher ones, which a small ε needs.
+ORDERS = np.array([*(1 + tenths / 10 for tenths in range(1, 100)), *range(12, 64), 80, 96, 128, 192, 256, 512, 1024])
 
 
 class PrivateGradient:
@@ -68,51 +34,42 @@ class PrivateGradient:
     """
 
     def __init__(
-        self, model: nn.Module, examples: int, expected_batch: int, clip: float, noise_multiplier: float,
+        self,
+        model: nn.Module,
+        examples: int,
+        expected_batch: int,
+        clip: float,
+        noise_multiplier: float,
         generator: np.random.Generator | None = None,
-    ) -> None:  # fmt: skip
-        self.model, self.examples, self.expected_batch = model, examples, expected_batch
-        self.clip, self.noise_multiplier, self.rate = clip, noise_multiplier, expected_batch / examples
+    ) -> None:
+        self.model = model
+        self.examples = examples
+        self.expected_batch = expected_batch
+        self.rate = expected_batch / examples
+        self.clip = clip
+        self.noise_multiplier = noise_multiplier
         self.random = generator or np.random.default_rng()
-        self.rank, self.ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+        self.rank = dist.get_rank() if dist.is_initialized() else 0
+        self.ranks = dist.get_world_size() if dist.is_initialized() else 1
         self.parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
-        self.sums = [torch.zeros(p.shape, device=p.device) for p in self.parameters.values()]
-
-    def epsilon(self, steps: int, delta: float) -> float:
-        return epsilon_for(self.noise_multiplier, delta, self.rate, steps)
+        self.sums = [torch.zeros(p.shape, device=p.device) for p in self.parameters.values()]  # of clipped gradients
 
     def sample(self) -> list[int]:
-        """Poisson sampling. It may draw no example, and that is still a step."""
+        """Begin a step by Poisson sampling. It may draw no example, and that is still a step."""
+        self._hide_dropout()
         mine = np.arange(self.rank, self.examples, self.ranks)
         return mine[self.random.random(len(mine)) < self.rate].tolist()
 
     def add_example(self, loss: Tensor) -> None:
         """Add the clipped gradient of one example's loss."""
         gradients = torch.autograd.grad(loss, list(self.parameters.values()), materialize_grads=True)
-        self._add([gradient[None] for gradient in gradients], loss.new_ones(1))
+        self._clip_and_add([gradient[None] for gradient in gradients], loss.new_ones(1))
 
-    def add_batch(self, summed_loss: Callable[[], Tensor], weights: Tensor) -> Tensor:
-        """Add the clipped gradients of weights[i] times the loss of each example i, from one pass. Returns the loss.
-
-        Each example gets its own view of each trained parameter, and so its own gradient. That needs layers that
-        broadcast over a leading batch dimension of their parameters, as the adapters of lora.py do.
-        """
-        paths = (name.rpartition(".") for name in self.parameters)
-        owners = [(vars(self.model.get_submodule(module)), name) for module, _, name in paths]
-        views = [p.detach().expand(len(weights), *p.shape).requires_grad_() for p in self.parameters.values()]
-        for (attributes, name), view in zip(owners, views, strict=True):
-            attributes[name] = view  # hides the parameter for now
-        try:
-            self._add(list(torch.autograd.grad(loss := summed_loss(), views)), weights)
-        finally:
-            for attributes, name in owners:
-                del attributes[name]
-        return loss.detach()
-
-    def _add(self, gradients: list[Tensor], weights: Tensor) -> None:
-        """Each gradient is (examples, ...). An example's norm is over all the parameters."""
-        flat = [gradient.reshape(len(weights), -1) for gradient in gradients]
-        norms = weights * torch.stack([g.norm(dim=1, dtype=torch.float32) for g in flat]).norm(dim=0)
+    def _clip_and_add(self, gradients: list[Tensor], weights: Tensor) -> None:
+        """sum += gᵢ · min(1, clip / ‖gᵢ‖), where gᵢ is weights[i] times example i's gradient of all the parameters."""
+        flat = [gradient.reshape(len(weights), -1) for gradient in gradients]  # each (examples, values)
+        parameter_norms = torch.stack([gradient.norm(dim=1, dtype=torch.float32) for gradient in flat])
+        norms = weights * parameter_norms.norm(dim=0)  # (examples,)
         factors = weights * (self.clip / (norms + 1e-6)).clamp(max=1)
         for total, gradient in zip(self.sums, flat, strict=True):
             total.view(-1).addmv_(gradient.float().T, factors)
@@ -127,9 +84,92 @@ class PrivateGradient:
             p.grad = (total / self.expected_batch).to(p.dtype)
             total.zero_()
 
+    def epsilon(self, steps: int, delta: float) -> float:
+        return epsilon_for(self.noise_multiplier, delta, self.rate, steps)
+
+    def add_batch(self, summed_loss: Callable[[], Tensor], weights: Tensor) -> Tensor:
+        """As `add_example` for weights[i] times the loss of each example i, but from one pass. Returns the loss.
+
+        Each example gets its own view of each trained parameter, and so its own gradient. That needs layers that
+        broadcast over a leading batch dimension of their parameters, as the adapters of lora.py do.
+        """
+        views = []
+        hidden = []
+        for path, p in self.parameters.items():
+            module, _, name = path.rpartition(".")
+            views.append(p.detach().expand(len(weights), *p.shape).requires_grad_())
+            attributes = vars(self.model.get_submodule(module))
+            attributes[name] = views[-1]  # the layer finds a plain attribute before a parameter
+            hidden.append((attributes, name))
+        try:
+            loss = summed_loss()
+            self._clip_and_add(list(torch.autograd.grad(loss, views)), weights)
+        finally:
+            for attributes, name in hidden:
+                del attributes[name]
+        return loss.detach()
+
     def _gaussian(self, like: Tensor) -> Tensor:
         if like.is_cuda:
             generator = torch.Generator(like.device).manual_seed(int(self.random.integers(2**63)))
             return torch.randn(like.shape, generator=generator, device=like.device)
         # Not torch's CPU generator: it keeps only 32 bits of a seed, few enough to try them all.
         return torch.from_numpy(self.random.standard_normal(tuple(like.shape), np.float32)).to(like.device)
+
+    def _hide_dropout(self) -> None:
+        """Seed torch's own generators in secret.
+
+        Dropout masks go by the place in the batch. If they could be predicted, one more example would give all those
+        after it other masks, and so move the sum by many times the clip.
+        """
+        torch.manual_seed(int(self.random.integers(2**63)))
+        state = torch.get_rng_state()  # on a CPU: 24 bytes of header, then the Mersenne Twister's 624 words
+        words = self.random.integers(2**32, size=624, dtype=np.uint64)
+        state[24 : 24 + words.nbytes] = torch.from_numpy(words.view(np.uint8))
+        torch.set_rng_state(state)
+
+
+# The accountant.
+
+
+def epsilon_for(noise_multiplier: float, delta: float, rate: float, steps: int) -> float:
+    """The ε that `steps` steps spend. Rényi divergences add up, and each order gives a bound (arXiv 1905.09982)."""
+    if noise_multiplier < 0.05:
+        raise ValueError("a noise multiplier below 0.05 protects nothing")
+    divergences = steps * _step_divergences(noise_multiplier, rate)
+    bounds = divergences + np.log1p(-1 / ORDERS) - np.log(delta * ORDERS) / (ORDERS - 1)
+    return max(0.0, float(bounds.min()))
+
+
+def noise_for(epsilon: float, delta: float, rate: float, steps: int) -> float:
+    """The least noise multiplier, to four digits, that spends at most `epsilon`."""
+    low, high = 0.1, 1000.0
+    if epsilon_for(high, delta, rate, steps) > epsilon:
+        raise ValueError(f"no amount of noise reaches epsilon {epsilon} at delta {delta}; raise one of them")
+    while high / low > 1.0001:
+        middle = math.sqrt(low * high)
+        if epsilon_for(middle, delta, rate, steps) > epsilon:
+            low = middle
+        else:
+            high = middle
+    return high
+
+
+@cache
+def _step_divergences(sigma: float, rate: float) -> np.ndarray:
+    if rate >= 1:
+        return ORDERS / (2 * sigma**2)
+    return np.array([_step_divergence(sigma, rate, order) for order in ORDERS])
+
+
+def _step_divergence(sigma: float, rate: float, order: float) -> float:
+    """The Rényi divergence of one step at the order α and the sampling rate q (arXiv 1908.10530).
+
+    It is log E[(1 - q + q·exp((2z - 1) / 2σ²))^α] / (α - 1) for z ~ N(0, σ²). The integrand is smooth, with bumps of
+    width σ between 0 and α, so a sum over a fine grid gives it to many digits, and for fractional orders too.
+    """
+    z = np.arange(-12 * sigma, order + 12 * sigma, sigma * min(1, max(sigma, 0.1)) / 8)
+    log_density = -(z**2) / (2 * sigma**2)
+    log_ratio = np.logaddexp(math.log1p(-rate), math.log(rate) + (2 * z - 1) / (2 * sigma**2))
+    log_mean = np.logaddexp.reduce(log_density + order * log_ratio) - np.logaddexp.reduce(log_density)
+    return log_mean / (order - 1)

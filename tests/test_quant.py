@@ -49,7 +49,7 @@ SHAPES = [
 
 
 def check_products(kernel, top, device="cpu"):
-    quant._register_onednn_mm()
+    quant._register_operators()
     torch.manual_seed(0)
     for rows, inner, columns in SHAPES[: -1 if kernel == "onednn" else None]:  # its fp32 result holds up to 2^24
         a, b = torch.randint(-top, top + 1, (rows, inner)), torch.randint(-127, 128, (inner, columns))
