@@ -11,56 +11,27 @@ import pickle
 import re
 import shutil
 import sys
-import tempfile
 import warnings
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
-import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from coordination import T, check_shared, on_first_rank, patient_group, together  # noqa: F401
 from optim import create_state, local, sharded_like
 from quant import plain_tensors
 
 VERSION = 1
 MANIFEST = "checkpoint.json"
-T = TypeVar("T")
-
-
-def together(work: Callable[[int, int], T]) -> list[T]:
-    """Every rank's work(rank, ranks). If one rank meets a file error, all of them raise it, so that none hangs."""
-    if not dist.is_initialized():
-        return [work(0, 1)]
-    results: list[Any] = [None] * dist.get_world_size()
-    try:
-        mine: Any = work(dist.get_rank(), len(results))
-    except (OSError, ValueError) as error:
-        mine = error
-    dist.all_gather_object(results, mine)
-    for result in results:
-        if isinstance(result, Exception):
-            raise result
-    return results
-
-
-def on_first_rank(work: Callable[[], T]) -> T:
-    return together(lambda rank, _: None if rank else work())[0]  # type: ignore[return-value]
-
-
-def check_shared(folder: Path) -> None:
-    """Ranks that each saw a disk of their own would train until the first save, and only then fail."""
-    mark = on_first_rank(lambda: Path(tempfile.mkdtemp(prefix=".shared", dir=folder)))
-    is_seen = together(lambda *_: folder.is_dir() and mark.name in os.listdir(folder))
-    on_first_rank(mark.rmdir)
-    if not all(is_seen):
-        raise OSError(f"rank {is_seen.index(False)} does not see {folder}; put train.out_dir on a shared disk")
+FILE_BYTES = 2**28  # a file holds this much, or one tensor if that is more
 
 
 def publish(partial: Path, folder: Path) -> None:
@@ -68,7 +39,8 @@ def publish(partial: Path, folder: Path) -> None:
 
     def flush(path: Path) -> None:
         if os.name == "posix":
-            os.fsync(descriptor := os.open(path, os.O_RDONLY))
+            descriptor = os.open(path, os.O_RDONLY)
+            os.fsync(descriptor)
             os.close(descriptor)
 
     for path in [*partial.iterdir(), partial]:
@@ -93,21 +65,47 @@ def _plain_errors() -> Iterator[None]:
         try:
             yield
         except dcp.CheckpointException as error:
-            raise OSError(str(next(iter(error.failures.values()))[0])) from None
+            rank, (cause, _) = next(iter(error.failures.items()))
+            failure = OSError(str(cause))
+            vars(failure)["rank"] = rank
+            raise failure from None
 
 
 class _Writer(dcp.FileSystemWriter):
-    def write_data(self, *args: Any, **kwargs: Any) -> Any:
-        try:
-            return super().write_data(*args, **kwargs)
-        except RuntimeError as error:  # torch hides a full disk behind its own error, and only that would reach rank 0
-            raise error.__context__ or error from None
+    def write_data(self, plan: Any, planner: Any) -> Any:
+        """torch keeps a host copy of every tensor until its file closes, so write many small files and not one."""
+        results = []
+        for number, items in enumerate(_filefuls(plan.items)):
+            prefix = plan.storage_data.prefix + (f"{number}_" if number else "")
+            part = replace(plan, items=items, storage_data=replace(plan.storage_data, prefix=prefix))
+            try:
+                results += super().write_data(part, planner).wait()
+            except RuntimeError as error:  # torch hides a full disk behind its own error, and only that reaches rank 0
+                raise error.__context__ or error from None
+        done: torch.futures.Future[list[Any]] = torch.futures.Future()
+        done.set_result(results)
+        return done
+
+
+def _filefuls(items: list[Any]) -> list[list[Any]]:
+    groups: list[list[Any]] = [[]]
+    filled = 0
+    for item in items:
+        size = item.tensor_data.chunk.sizes.numel() * item.tensor_data.properties.dtype.itemsize
+        if filled and filled + size > FILE_BYTES:
+            groups.append([])
+            filled = 0
+        groups[-1].append(item)
+        filled += size
+    return groups
 
 
 def training_state(model: nn.Module, optimizer: Optimizer) -> dict[str, Tensor]:
     """Everything that training changes, as plain tensors or DTensors that share memory with the originals."""
     state = {}
-    for name, parameter in ((name, p) for name, p in model.named_parameters() if p.requires_grad):
+    for name, parameter in model.named_parameters():
+        if not parameter.requires_grad:
+            continue
         for suffix, tensor in plain_tensors(local(parameter.detach())).items():
             state[f"model.{name}{suffix}"] = sharded_like(parameter, tensor)
         for key, value in optimizer.state.get(parameter, {}).items():
@@ -124,8 +122,9 @@ def find_all(run: Path) -> list[Path]:
 
 
 def save(run: Path, state: dict[str, Tensor], info: dict[str, Any], files: dict[str, bytes], keep: int) -> None:
-    """`info` holds the step, and a val_loss if there is one. The newest `keep` checkpoints and the best one stay."""
-    folder, partial = run / "checkpoints" / f"step_{info['step']}", run / "checkpoints" / ".partial"
+    """`info` holds the step, and a val_loss if there is one. Then `_prune` deletes what need not stay."""
+    folder = run / "checkpoints" / f"step_{info['step']}"
+    partial = run / "checkpoints" / ".partial"
 
     def begin() -> None:
         shutil.rmtree(partial, ignore_errors=True)
@@ -143,32 +142,87 @@ def save(run: Path, state: dict[str, Tensor], info: dict[str, Any], files: dict[
     try:
         on_first_rank(begin)
         with _plain_errors():
-            dcp.save(state, storage_writer=_Writer(partial))
+            dcp.save(state, storage_writer=_Writer(partial), process_group=patient_group())
         names = on_first_rank(lambda: sorted(partial.iterdir()))
         shares = together(lambda rank, ranks: _checksums(names[rank::ranks]))
         on_first_rank(lambda: finish(shares))
     except OSError as error:
         free = shutil.disk_usage(run).free / 2**20
         on_first_rank(lambda: shutil.rmtree(partial, ignore_errors=True))
-        raise OSError(
+        failure = OSError(
             f"could not save {folder}: {error} ({free:,.0f} MB were free). Earlier checkpoints are whole: "
             "make room, and run the same command again"
-        ) from None
+        )
+        vars(failure).update(vars(error))  # with the rank that it came from
+        raise failure from None
     on_first_rank(lambda: _prune(run, keep))
 
 
+def manifests(run: Path) -> dict[Path, dict[str, Any]]:
+    """The info of each checkpoint whose info can be read, oldest first. No other file is checked."""
+    found = {}
+    for folder in find_all(run):
+        with suppress(OSError, ValueError):
+            found[folder] = read_manifest(folder)
+    return found
+
+
+def last_healthy(infos: dict[Path, dict[str, Any]]) -> Path | None:
+    """The newest checkpoint from before any blow-up: its loss, taken as it was saved, is near the lowest so far."""
+    scores = {folder: info.get("health", info.get("val_loss")) for folder, info in _comparable(infos).items()}
+    losses = {folder: loss for folder, loss in scores.items() if loss is not None}
+    healthy = [folder for folder, loss in losses.items() if loss <= 1.2 * min(losses.values()) + 0.2]
+    return healthy[-1] if healthy else None
+
+
+def _comparable(infos: dict[Path, dict[str, Any]]) -> dict[Path, dict[str, Any]]:
+    """Those that were scored on the same rows as the newest one."""
+
+    def rows(info: dict[str, Any], by_content: bool) -> Any:
+        if by_content:
+            return info["validation"]
+        return [info.get("settings", {}).get(key) for key in ("data.val", "data.val_fraction", "train.eval_rows")]
+
+    newest = next(reversed(infos.values()), {})
+    same = {}
+    for folder, info in infos.items():
+        by_content = "validation" in info and "validation" in newest
+        if rows(info, by_content) == rows(newest, by_content):
+            same[folder] = info
+    return same
+
+
+def _best(infos: dict[Path, dict[str, Any]]) -> Path | None:
+    scored = [folder for folder, info in _comparable(infos).items() if info.get("val_loss") is not None]
+    return min(scored, key=lambda folder: infos[folder]["val_loss"], default=None)
+
+
 def _prune(run: Path, keep: int) -> None:
-    folders, losses = find_all(run), {}
-    for folder in folders:
-        with suppress(OSError, ValueError, TypeError):  # damaged, or saved without validation
-            losses[folder] = float(_read_manifest(folder)["val_loss"])
-    best, link = min(losses, key=losses.__getitem__, default=None), run / "checkpoints" / "best"
-    if best:
-        with suppress(OSError):  # some file systems have no links
+    """Keep the newest `keep`, the last healthy one, the best on each validation set, and all that were promised."""
+    folders = find_all(run)
+    infos = manifests(run)
+    kept: set[Path | None] = {*folders[-keep:], last_healthy(infos)}
+    rest = infos
+    while rest:
+        kept.add(_best(rest))
+        done = _comparable(rest)
+        rest = {folder: info for folder, info in rest.items() if folder not in done}
+    all_settings = [info.get("settings", {}) for info in infos.values()]
+    for (folder, info), settings in zip(infos.items(), all_settings, strict=True):
+        periods = [then.get("train.keep_every") for then in (settings, all_settings[-1])]
+        is_milestone = any(info["step"] % period == 0 for period in periods if period)
+        # A resume that forgets to repeat a setting must not delete what that setting kept.
+        if is_milestone or settings.get("train.keep_checkpoints", 0) > keep:
+            kept.add(folder)
+
+    link = run / "checkpoints" / "best"
+    best = _best(infos)
+    with suppress(OSError):  # some file systems have no links
+        if best:
             link.unlink(missing_ok=True)
             link.symlink_to(best.name)
-    for folder in folders[:-keep]:
-        if folder != best:  # hide it first, so that no half-deleted checkpoint is ever in sight
+    for folder in folders:
+        if folder not in kept:  # hide it first, so that no half-deleted checkpoint is ever in sight
             shutil.rmtree(folder.rename(folder.with_name(".partial")))
 
 
@@ -176,7 +230,7 @@ class Damaged(ValueError):
     pass
 
 
-def _read_manifest(folder: Path) -> dict[str, Any]:
+def read_manifest(folder: Path) -> dict[str, Any]:
     try:
         manifest = json.loads((folder / MANIFEST).read_bytes())
         if manifest.pop("checksum") != zlib.crc32(json.dumps(manifest).encode()):
@@ -188,11 +242,16 @@ def _read_manifest(folder: Path) -> dict[str, Any]:
     return manifest
 
 
+def digest(info: dict[str, Any]) -> int:
+    """Tells one checkpoint from another, wherever it lies."""
+    return zlib.crc32(json.dumps(info["checksums"]).encode())
+
+
 def verify(folder: Path, on_all_ranks: bool = False) -> dict[str, Any]:
     """A checkpoint's info, after checking every byte of it. Ranks that all ask for it share the work."""
 
     def check(rank: int, ranks: int) -> dict[str, Any]:
-        manifest = _read_manifest(folder)
+        manifest = read_manifest(folder)
         for name, checksum in list(manifest["checksums"].items())[rank::ranks]:
             if not (folder / name).is_file() or _checksums([folder / name]) != {name: checksum}:
                 raise Damaged(f"{folder} is damaged: {name} is missing or has changed")
@@ -265,7 +324,7 @@ def load(folder: Path, model: nn.Module, optimizer: Optimizer) -> None:
     create_state(optimizer)
     state = training_state(model, optimizer)
     with _plain_errors():
-        dcp.load(state, storage_reader=Reader(folder))
+        dcp.load(state, storage_reader=Reader(folder), process_group=patient_group())
     for name, parameter in model.named_parameters():
         for key, value in optimizer.state.get(parameter, {}).items():
             if isinstance(value, int | float):

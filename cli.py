@@ -26,7 +26,9 @@ def add_model_arguments(parser: ArgumentParser) -> None:
 
 def command(name: str) -> str:
     """What this user would type to run a command: in a checkout, or with flatllama installed."""
-    return f"flatllama {name}" if sys.argv[0].startswith("flatllama ") else f"python {name}.py"
+    if sys.argv[0].startswith("flatllama ") or __package__:
+        return f"flatllama {name.removesuffix('_weights')}"
+    return f"python {name}.py"
 
 
 def printable(text: str) -> str:

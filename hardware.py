@@ -14,10 +14,11 @@ import signal
 import sys
 import sysconfig
 import threading
+import time
 import timeit
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -196,6 +197,7 @@ class World:
     signal_seen: int = 0  # by this process: one of STOP_SIGNALS, or OUT_OF_TIME
     stop_signal: int = 0  # by any process, as of the last `add_up`
     meetings: int = 0  # how often the ranks have met in `add_up`
+    started: float = field(default_factory=time.monotonic)
 
     @classmethod
     def find(cls, device: str) -> "World":

@@ -1,23 +1,27 @@
 """What a run starts from: the tokenizer, the model's shape, perhaps its first weights, and the data."""
 
 import math
+import os
 import re
 import sys
+import zlib
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import chat
 from config import Config, model_config
 from convert_weights import Weights, check_adapter, open_adapter, open_config, open_weights
-from examples import Examples
 from files import read_text
 from generate import Prompt, encode_prompt
 from model import PRESETS, ModelConfig
 from privacy import epsilon_for, noise_for
-from sources import Data, load_data
+from sources import Data, has_examples, load_data
 from tokenizer import CHAT_MARKERS, Tokenizer, load_tokenizer
-from weight_formats import Adapter
+from weight_formats import Adapter, Stored
+
+STARTING_POINT = ("the model to start from", "the weights to start from")
 
 
 @dataclass
@@ -32,32 +36,75 @@ class Inputs:
     adapter: Adapter | None = None  # to continue from
 
     def identity(self) -> dict[str, Any]:
-        """What must be the same for a run to resume."""
+        """What must be the same for a run to resume, and on all of its ranks."""
         return {
             "the tokenizer": self.tokenizer.vocabulary_fingerprint,  # other ids show in the training data
             **{f"model.{key}": value for key, value in asdict(self.shape).items()},
-            "the model to start from": self.initial and self.initial.fingerprint(),
+            **self._starting_point,
             "the training data": [self.train.fingerprint, len(self.train)],
         }
 
+    def validation_identity(self) -> list[Any]:
+        return [self.val.fingerprint, len(self.val)]
+
+    @cached_property
+    def _starting_point(self) -> dict[str, int | None]:
+        initial = self.initial
+        quick, thorough = STARTING_POINT  # the first is all that some stored runs know
+        return {
+            quick: initial.fingerprint() if initial else None,
+            thorough: _sampled_checksum(initial.tensors) if initial else None,
+            "the adapter to start from": _sampled_checksum(self.adapter.tensors) if self.adapter else None,
+        }
+
+
+def _sampled_checksum(tensors: dict[str, Stored]) -> int:
+    """Of about 16 rows of every tensor."""
+    checksum = 0
+    for name in sorted(tensors):
+        tensor = tensors[name].read()
+        rows = tensor[:: max(1, len(tensor) // 16)]
+        checksum = zlib.crc32(rows.float().contiguous().numpy().tobytes(), checksum)
+    return checksum
+
 
 def open_inputs(config: Config) -> Inputs:
-    initial, settings = open_weights(config.model.init) if config.model.init else None, config.train
-    if initial and initial.is_bitnet and config.quant.mode != "bitnet":
-        raise ValueError("model.init is a BitNet; set quant.mode = bitnet")
+    """This also fills in the settings that only the files can tell."""
+    adapter = settle_adapter(config)
+    initial = _open_initial(config)
+    if adapter and initial:
+        check_adapter(adapter, initial)
     tokenizer = open_tokenizer(config, initial)
     shape = model_config(config, tokenizer.vocab_size, initial.config if initial else None)
     train, val = load_data(config, tokenizer, shape)
-    prompt = sample_prompt(settings.sample_prompt, tokenizer, is_chat=isinstance(train, Examples))
-    if settings.sample_tokens and len(encode_prompt(tokenizer, prompt)) > shape.max_seq_len:
+    prompt = sample_prompt(config.train.sample_prompt, tokenizer, is_chat=has_examples(train))
+    if config.train.sample_tokens and len(encode_prompt(tokenizer, prompt)) > shape.max_seq_len:
         raise ValueError(f"train.sample_prompt is longer than the model's context of {shape.max_seq_len} tokens")
-    steps = settings.steps or math.ceil((settings.epochs or 1) * len(train) / settings.batch_size)
+    steps = _count_steps(config, train)
     if config.privacy.is_on:
-        settle_noise(config, settings.batch_size / len(train), steps)
-    if adapter := settle_adapter(config):
-        assert initial
-        check_adapter(adapter, initial)
+        settle_noise(config, config.train.batch_size / len(train), steps)
     return Inputs(initial, tokenizer, shape, train, val, steps, prompt, adapter)
+
+
+def _open_initial(config: Config) -> Weights | None:
+    if not config.model.init:
+        return None
+    is_first_rank = int(os.environ.get("RANK", 0)) == 0  # one rank is enough to check every byte of a checkpoint
+    initial = open_weights(config.model.init, config.model.revision, verify=is_first_rank)
+    if initial.is_bitnet and config.quant.mode != "bitnet":
+        raise ValueError("model.init is a BitNet; set quant.mode = bitnet")
+    config.model.revision = initial.revision
+    return initial
+
+
+def _count_steps(config: Config, train: Data) -> int:
+    settings = config.train
+    if settings.steps:
+        return settings.steps
+    if settings.tokens:
+        tokens_in_a_row = train.token_count / len(train) if has_examples(train) else config.data.seq_len
+        return math.ceil(settings.tokens / (settings.batch_size * tokens_in_a_row))
+    return math.ceil((settings.epochs or 1) * len(train) / settings.batch_size)
 
 
 def open_tokenizer(config: Config, initial: Weights | None) -> Tokenizer:
@@ -119,23 +166,30 @@ def sample_prompt(text: str, tokenizer: Tokenizer, is_chat: bool) -> Prompt:
 
 def settle_noise(config: Config, rate: float, steps: int) -> None:
     """Choose the noise for the budget, or check that the given noise keeps to it."""
-    p = config.privacy
-    p.noise_multiplier = p.noise_multiplier or noise_for(p.epsilon or 0, p.delta, rate, steps)
-    if p.epsilon and (spent := epsilon_for(p.noise_multiplier, p.delta, rate, steps)) > p.epsilon:
-        raise ValueError(f"{steps} steps would spend {spent:.3f}, over privacy.epsilon; train for fewer, or add noise")
+    privacy = config.privacy
+    if not privacy.noise_multiplier:
+        privacy.noise_multiplier = noise_for(privacy.epsilon or 0, privacy.delta, rate, steps)
+    spent = epsilon_for(privacy.noise_multiplier, privacy.delta, rate, steps)
+    if privacy.epsilon and spent > privacy.epsilon:
+        raise ValueError(
+            f"{steps} steps would spend a privacy budget of {spent:.3f}, over privacy.epsilon. Train for fewer; "
+            "only a run that has not begun can take more noise"
+        )
 
 
 def settle_adapter(config: Config) -> Adapter | None:
     """An adapter to continue decides the shape of the adapters."""
-    if not (settings := config.lora).init:
+    settings = config.lora
+    if not settings.init:
         return None
     adapter = open_adapter(settings.init)
-    for key, value in (("rank", adapter.rank), ("alpha", adapter.alpha), ("targets", sorted(adapter.targets))):
-        if (given := getattr(settings, key)) and (sorted(given) if key == "targets" else given) != value:
-            raise ValueError(f"lora.{key} is {value} in lora.init and cannot change; set it to that")
-        setattr(settings, key, value)
     if "lm_head" in adapter.targets:
         raise ValueError("lora.init adapts lm_head, which can be merged but not trained on; use it as model.init")
+    settings.targets = sorted(settings.targets or ())
+    for key, value in (("rank", adapter.rank), ("alpha", adapter.alpha), ("targets", sorted(adapter.targets))):
+        if getattr(settings, key) and getattr(settings, key) != value:
+            raise ValueError(f"lora.{key} is {value} in lora.init and cannot change; set it to that")
+        setattr(settings, key, value)
     return adapter
 
 
@@ -143,6 +197,7 @@ def planned_shape(config: Config) -> ModelConfig:
     """The model's shape, from as few files as will tell it."""
     settle_adapter(config)
     if not config.model.preset:
-        return model_config(config, 0, open_config(config.model.init))
-    is_known = config.model.vocab_size or PRESETS[config.model.preset].vocab_size
-    return model_config(config, 0 if is_known else load_tokenizer(config.data.tokenizer or "bytes").vocab_size, None)
+        return model_config(config, 0, open_config(config.model.init, config.model.revision))
+    if config.model.vocab_size or PRESETS[config.model.preset].vocab_size:
+        return model_config(config, 0, None)
+    return model_config(config, load_tokenizer(config.data.tokenizer or "bytes").vocab_size, None)

@@ -20,7 +20,7 @@ def names(out_dir):
 
 def test_the_newest_and_the_best_are_kept(tmp_path, text_file, monkeypatch):
     losses = iter([3.0, 1.0, 2.0, 4.0, 5.0])
-    monkeypatch.setattr("train.validate", lambda _: {"val_loss": next(losses), "val_bpb": 0})
+    monkeypatch.setattr("summary.validate", lambda _: {"val_loss": next(losses), "val_bpb": 0})
     run(tmp_path, text_file, EVERY_2 | {"train.steps": 10})
     assert names(tmp_path) == ["step_4", "step_8", "step_10"]
     assert_same_weights(tmp_path / "checkpoints/best", tmp_path / "checkpoints/step_4")
