@@ -129,7 +129,8 @@ def wrap_blocks(model: Model, recomputes_all: bool, compiler: Compiler | None, h
 def keep_only_products(_context: Any, operator: Any, *_args: Any, **_kwargs: Any) -> CheckpointPolicy:
     """Compiled, norms and SwiGLU are as cheap to compute again as to read back, and they are a third of a block."""
     name = str(operator)
-    is_costly = "attention" in name or name.startswith("prims.convert_element_type")  # the end of an int8 matmul
+    # An int8 matmul ends with the conversion. Whatever lies before something that is kept need not be kept itself.
+    is_costly = any(word in name for word in ("attention", "_mm", "prims.convert_element_type"))
     if name.startswith(("aten.mm.", "aten.bmm.")):
         inner, columns = _args[1].shape[-2:]
         is_costly = (

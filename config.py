@@ -78,7 +78,7 @@ def help_text() -> str:
     names = ", ".join(sorted(path.stem for path in SHIPPED.glob("*.toml")))
     lines = [f"usage: {command('train')} --config FILE.toml [--section.key VALUE ...]"]
     lines += [f"FILE may also be the name of a shipped config: {names}", ""]
-    lines += [f"  {f'--{name} {show(default)}':<42}{explain(name)}" for name, default in Config().flat().items()]
+    lines += [f"  {f'--{name} {show(default)}':<41} {explain(name)}" for name, default in Config().flat().items()]
     return "\n".join(lines)
 
 

@@ -171,7 +171,8 @@ def kept_per_token(block: Block, width: int, device: torch.device, is_compiled: 
         values += normed - 2 * dim
     if device.type == "cuda":
         return width * values
-    return width * values + normed * (4 if width == 4 else 6)  # a CPU's norm is several operators, in fp32
+    # A CPU's norm is several operators, in fp32. It keeps its input so, and for its weight's sake the normalized one.
+    return width * values + normed * (4 - width + (0 if adapted else 4))
 
 
 def _block_lengths(model: Model, seq_len: int) -> dict[Any, int]:

@@ -89,16 +89,19 @@ def flags(settings: dict[str, Any]) -> list[str]:
     return [f"--{key}={str(value).lower() if isinstance(value, bool) else value}" for key, value in settings.items()]
 
 
-def our_run(settings: dict[str, Any]) -> Any:
+def our_run(settings: dict[str, Any], world: hardware.World | None = None) -> Any:
     """What train.py sets up for these settings, ready for its first step."""
     import config
     import train
 
-    defaults = {"data.train": "@stdlib", "train.steps": 10**6, "train.out_dir": tempfile.gettempdir()}
-    config.resolve(parsed := config.parse(flags(defaults | settings)), ranks=1)
-    inputs, world = train.open_inputs(parsed), hardware.World(DEVICE)
+    defaults = {"data.train": "@stdlib", "train.steps": 10**6, "train.out_dir": f"{tempfile.gettempdir()}/unused"}
+    world = world or hardware.World(DEVICE)
+    parsed = config.parse(flags(defaults | settings))
+    config.resolve(parsed, world.size)
+    inputs = train.open_inputs(parsed)
     world.tune(is_lean=parsed.train.activation_checkpointing)
-    train.initialize(run := train.set_up(parsed, world, inputs), inputs)
+    run = train.set_up(parsed, world, inputs)
+    train.initialize(run, inputs)
     return run
 
 

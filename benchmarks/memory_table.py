@@ -6,9 +6,8 @@ import sys
 from functools import partial
 from typing import Any
 
-from train_speed import our_settings, transformers_training
-
 from harness import ROOT, flags, our_training, race, table
+from train_speed import our_settings, transformers_training
 
 SAVERS = {
     "flatllama: chunked loss": {},

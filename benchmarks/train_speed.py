@@ -10,6 +10,7 @@ from harness import DEVICE, Work, our_training, race, table
 
 # Shape -> preset, vocabulary, sequences, and tokens in each.
 SHAPES = {
+    "tiny": ("tiny", 512, 4, 64),
     "small": ("mini", 8192, 8, 256),
     "135m": ("smollm2-135m", 49152, 2, 512),
     "135m-4": ("smollm2-135m", 49152, 4, 512),
@@ -34,7 +35,8 @@ def transformers_training(shape: str, compiled: bool, int8: bool = False) -> Wor
         quantize_(model.model.layers, Int8MixedPrecisionTrainingConfig(module_swap=True))
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
     forward = torch.compile(model) if compiled else model
-    torch.backends.cuda.matmul.fp32_precision = "tf32"
+    if DEVICE.type == "cuda":
+        torch.set_float32_matmul_precision("high")
 
     def work() -> float:
         tokens = torch.randint(vocab, (batch, length), device=DEVICE)

@@ -1,0 +1,280 @@
+"""The stages of check_device.py. Each takes an empty folder, yields its findings, and raises if something is wrong."""
+
+import importlib.util
+import json
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from pydoc_data.topics import topics
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from harness import DEVICE, ROOT, flags, our_run, our_training, race
+
+# isort: split
+import config
+import hardware
+import memory
+import train
+from convert_weights import load_model, save_model
+from generate import stream_tokens
+from inputs import planned_shape
+from metrics import read_metrics
+from model import PRESETS, Llama, LlamaConfig, init_weights
+from tokenizer import load_tokenizer
+
+from train_speed import SHAPES, our_settings, transformers_training
+
+IS_GPU = DEVICE.type == "cuda"
+STEPS = 6
+SMALL = {
+    "model.dim": 128,
+    "model.n_layers": 2,
+    "data.seq_len": 128,
+    "train.steps": STEPS,
+    "train.batch_size": 8,
+    "train.micro_batch_size": 2,
+    "train.output_init": 1,  # so that a mistake inside a block shows at once
+    "train.log_every": 1,
+    "train.eval_rows": 8,
+    "train.sample_tokens": 4,
+    "schedule.name": "constant",
+    "schedule.warmup": 0,
+    "optim.lr": 2e-3,
+}
+IN_BACKWARD = {"optim.in_backward": True, "train.micro_batch_size": 0, "train.activation_checkpointing": True}
+FEATURES: dict[str, dict[str, Any]] = {
+    "fp32": {"train.dtype": "fp32"},
+    "mixed": {"train.dtype": "mixed"},
+    "bf16-in-backward": IN_BACKWARD | {"train.dtype": "bf16"},
+    "adamw8bit": {"optim.name": "adamw8bit"},
+    "paged-8bit": IN_BACKWARD | {"optim.name": "bitsandbytes.optim.PagedAdamW8bit", "train.dtype": "bf16"},
+    "sophia": {"optim.name": "sophia", "optim.lr": 5e-4, "optim.hessian_every": 3},
+    "muon": {"optim.name": "muon"},
+    "int8_mixed": {"quant.mode": "int8_mixed"},
+    "int8_weights": {"quant.mode": "int8_weights"},
+    "bitnet": {"quant.mode": "bitnet"},
+    "megabyte": {"model.arch": "megabyte", "model.dim": 32},
+    "lora": {"lora.rank": 8, "optim.lr": 1e-2},
+    "private-lora": {"lora.rank": 8, "optim.lr": 1e-2, "privacy.noise_multiplier": 1, "train.micro_batch_size": 4},
+}
+REFERENCE = {"train.device": "cpu", "train.dtype": "fp32", "train.compile": False}
+
+
+class Skipped(Exception):
+    """This machine cannot run the stage, and that is no fault."""
+
+
+def check(is_right: object, problem: str) -> None:
+    if not is_right:
+        raise AssertionError(problem)
+
+
+def goal(text: str, is_met: bool) -> str:
+    is_h100 = "H100" in hardware.describe(DEVICE)
+    return f" The goal is {text}: {'met' if is_met else 'MISSED'}." if is_h100 else ""
+
+
+def write_text(folder: Path) -> Path:
+    (folder / "text.txt").write_text("\n".join(topics.values())[:200_000], encoding="utf-8")
+    return folder / "text.txt"
+
+
+def write_base(folder: Path) -> Path:
+    model = Llama(LlamaConfig(257, dim=128, n_layers=2, n_heads=4, n_kv_heads=2, max_seq_len=256))
+    init_weights(model, seed=0)
+    save_model(model, load_tokenizer("bytes"), folder / "base")
+    return folder / "base"
+
+
+def write_examples(folder: Path) -> Path:
+    rows = ({"prompt": f"Count to {n}. " * (1 + n % 5), "completion": "one two " * (1 + n % 7)} for n in range(80))
+    (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return folder / "rows.jsonl"
+
+
+def compare(rows: list[dict[str, float]], expected: list[dict[str, float]]) -> str:
+    """A loss that is merely near would also come from a model that learns nothing, so compare what was learnt too."""
+    losses = np.array([row["loss"] for row in rows])
+    wanted = np.array([row["loss"] for row in expected])
+    gap = abs(losses - wanted).max()
+    learnt = wanted[0] - wanted.min()
+    norm_ratio = rows[0]["grad_norm"] / expected[0]["grad_norm"]
+    finding = (
+        f"loss {losses[0]:.4f} to {losses[-1]:.4f}, at most {gap:.4f} from fp32 on the CPU, which learns {learnt:.4f}; "
+        f"the first gradient's norm is {norm_ratio:.3f} of that run's"
+    )
+    check(gap < 0.1 * learnt and abs(norm_ratio - 1) < 0.05, finding)
+    return finding
+
+
+def take_steps(settings: dict[str, Any], device: torch.device) -> list[dict[str, float]]:
+    run = our_run(settings, hardware.World(device))
+    check(run.compiler or device.type != "cuda", f"torch.compile needs {hardware.compiler_lacks(device)}")
+    if run.private:  # two private runs can be compared only with the same examples, and without their noise
+        noise = run.private._gaussian(torch.empty(10**6, device=device))
+        check(abs(noise.std() - 1) < 0.01, "the private noise has the wrong standard deviation")
+        run.private.random = np.random.default_rng(0)
+        run.private._gaussian = torch.zeros_like
+    take_step = train.choose_step(run)
+    return [take_step(train.get_batch(run, step)) for step in range(1, STEPS + 1)]
+
+
+def feature(name: str, folder: Path) -> Iterator[str]:
+    settings = SMALL | {"data.train": write_text(folder)} | FEATURES[name]
+    if "lora.rank" in settings:
+        settings |= {"model.init": write_base(folder), "data.train": write_examples(folder)}
+    reference = settings | REFERENCE
+    if name == "paged-8bit":
+        reference["optim.name"] = "adamw"
+    yield compare(take_steps(settings, DEVICE), take_steps(reference, torch.device("cpu")))
+
+
+def rows_of_run(settings: dict[str, Any], out: Path) -> list[dict[str, float]]:
+    train.train(config.parse(flags(settings | {"train.out_dir": out})))
+    return read_metrics(out / "metrics.jsonl")
+
+
+def resume(folder: Path) -> Iterator[str]:
+    settings = SMALL | {"data.train": write_text(folder)}
+    get_batch = train.get_batch
+
+    def get_batch_and_signal(run: train.Run, step: int) -> train.Batch:
+        if step == 3:
+            signal.raise_signal(signal.SIGTERM)
+        return get_batch(run, step)
+
+    train.get_batch = get_batch_and_signal
+    try:
+        rows_of_run(settings, folder / "broken")
+    except SystemExit as stop:
+        check(stop.code == 128 + signal.SIGTERM, f"the exit status is {stop.code}")
+    train.get_batch = get_batch
+    check((folder / "broken/checkpoints/step_3").exists(), "SIGTERM did not save")
+    runs = [rows_of_run(settings, folder / name) for name in ("broken", "whole")]
+    gap = max(abs(first["loss"] - second["loss"]) for first, second in zip(*runs, strict=True))
+    yield f"stopped by SIGTERM and resumed, its losses are within {gap:.1e} of an unbroken run's"
+    check(gap < 2e-3, "the resumed run has strayed")
+    load_model(folder / "broken")
+
+
+def generation(folder: Path) -> Iterator[str]:
+    def logits(model: Any, compiler: hardware.Compiler | None) -> torch.Tensor:
+        seen = []
+
+        def choose(last: torch.Tensor) -> torch.Tensor:
+            seen.append(last.float().cpu().clone())
+            return torch.full((len(last),), 7 * len(seen) % 250)
+
+        list(stream_tokens(model, [[1, 2, 3]], 32, choose, compiler))
+        return torch.stack(seen)
+
+    base = write_base(folder)
+    expected = logits(load_model(base, device="cpu")[0], None)
+    compiler = hardware.find_compiler(DEVICE, decoding=True)
+    check(compiler, f"torch.compile needs {hardware.compiler_lacks(DEVICE)}")
+    for dtype, mode in (("bf16", "none"), ("fp32", "int8")):
+        model, _ = load_model(base, dtype, DEVICE.type, mode)
+        eager = logits(model, None)
+        gaps = [float((a - b).norm() / b.norm()) for a, b in ((logits(model, compiler), eager), (eager, expected))]
+        yield f"{dtype}, quant {mode}: compiled logits are {gaps[0]:.2%} from eager, and those {gaps[1]:.2%} from the CPU's"
+        check(max(gaps) < 0.03, "the logits differ")
+
+
+def planned_peak(settings: dict[str, Any], ranks: int) -> float:
+    """The dry run's, in bytes. The stage is skipped if the device has less."""
+    parsed = config.parse(flags({"data.train": "@stdlib"} | settings))
+    config.resolve(parsed, ranks)
+    model = train.empty_model(parsed, planned_shape(parsed), DEVICE)
+    peak = memory.estimate(parsed, model, DEVICE, ranks, partial(train.make_optimizer, parsed), IS_GPU)["peak"]
+    if peak > hardware.total_memory(DEVICE):
+        raise Skipped(f"this needs about {peak / 2**30:.0f} GB, which is more than the device has")
+    return peak
+
+
+def speed(_folder: Path) -> Iterator[str]:
+    shape = "1b" if IS_GPU else "tiny"
+    preset, vocab, batch, length = SHAPES[shape]
+    peak = planned_peak(our_settings(shape), ranks=1)
+    contenders = {"ours": partial(our_training, our_settings(shape))}
+    if not importlib.util.find_spec("transformers"):
+        yield "transformers is not installed, so there is no peer"
+    elif 2.6 * peak > hardware.total_memory(DEVICE):
+        yield "transformers would not fit beside us, so there is no peer"
+    else:
+        contenders["transformers"] = partial(transformers_training, shape, compiled=IS_GPU)
+    results = race(contenders, rounds=3)
+    ours = results["ours"]
+    with torch.device("meta"):
+        flops = Llama(replace(PRESETS[preset], vocab_size=vocab)).flops_per_token(length)
+    mfu = ours.rate * flops / hardware.peak_flops(DEVICE, hardware.training_dtypes("auto", DEVICE)[1])
+    yield (
+        f"{preset}, {batch} × {length} tokens: {ours.rate:,.0f} tokens/s, an MFU of {mfu:.1%}, in {ours.memory_mb:,.0f} MB, "
+        f"after {ours.warm_up_s:.0f} s to start.{goal('45%', mfu >= 0.45)}"
+    )
+    if "transformers" in results:
+        peer = results["transformers"]
+        yield (
+            f"{ours.times(peer):.2f} times as fast as {'compiled' if IS_GPU else 'eager'} transformers, which has "
+            f"{peer.rate:,.0f} tokens/s in {peer.memory_mb:,.0f} MB.{goal('1.2', ours.times(peer) >= 1.2)}"
+        )
+
+
+def rank_0_of_8(_folder: Path) -> Iterator[str]:
+    """The other seven ranks are make-believe. Memory and kernel times are real, and the values are not."""
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    settings: dict[str, Any] = {"config": "llama3-8b", "train.batch_size": 16, "train.device": DEVICE.type}
+    if not IS_GPU:
+        settings |= {"model.dim": 256, "model.n_layers": 2, "model.n_heads": 4, "model.n_kv_heads": 2}
+        settings |= {"model.vocab_size": 8192, "data.seq_len": 256}
+    planned = planned_peak(settings, ranks=8) / 2**20
+    dist.init_process_group("fake", rank=0, world_size=8, store=FakeStore())
+    world = hardware.World(DEVICE, rank=0, size=8)
+    world.add_up = lambda *values: [4.0 for value in values if value.item() is not None]  # waits, as the real one does
+    run = our_run(settings, world)
+    for step in (1, 2, 3):
+        started = time.perf_counter()
+        batch = train.get_batch(run, step)
+        train.ordinary_step(run, batch)
+    rate = batch.tokens / 8 / (time.perf_counter() - started)
+    used = hardware.peak_memory_mb(DEVICE)
+    if IS_GPU:
+        planned -= memory.RUNTIME_MB["cuda"]  # which torch's allocator does not see
+        is_expandable = any(segment["is_expandable"] for segment in torch.cuda.memory_snapshot())
+        yield f"{torch.cuda.max_memory_reserved() / 2**20:,.0f} MB reserved; expandable segments: {is_expandable}"
+    error = planned / used - 1
+    yield f"{used:,.0f} MB at the peak; the dry run says {planned:,.0f} ({error:+.0%}).{goal('10%', abs(error) <= 0.1)}"
+    yield f"{rate:,.0f} tokens/s on this rank, without communication"
+
+
+def several_ranks(folder: Path) -> Iterator[str]:
+    """On NCCL, or on a CPU on gloo. Each run stops on time after its first step, and is resumed."""
+    ranks = min(8, torch.cuda.device_count()) // 2 * 2 if IS_GPU else 2
+    if not ranks:
+        raise Skipped("NCCL needs two cards")
+    cases = {
+        "sharded, with Muon": {"optim.name": "muon"},
+        f"in copies of {ranks // 2}, with int8 weights": {"train.shard_size": ranks // 2, "quant.mode": "int8_weights"},
+    }
+    launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc_per_node={ranks}"]
+    for number, (name, change) in enumerate(cases.items()):
+        settings = SMALL | {"data.train": write_text(folder), "train.batch_size": 4 * ranks} | change
+        out = folder / f"run{number}"
+        for minutes in (1e-6, 0):
+            arguments = flags(settings | {"train.out_dir": out, "train.max_minutes": minutes})
+            subprocess.run([sys.executable, *launcher, ROOT / "train.py", *arguments], check=True)
+        expected = rows_of_run(settings | REFERENCE | {"train.shard_size": 0}, folder / f"reference{number}")
+        yield f"{ranks} ranks, {name}: {compare(read_metrics(out / 'metrics.jsonl'), expected)}"
+
+
+STAGES: dict[str, Callable[[Path], Iterator[str]]] = {name: partial(feature, name) for name in FEATURES}
+STAGES |= {"resume": resume, "generation": generation, "speed": speed, "8b-rank": rank_0_of_8, "ranks": several_ranks}
