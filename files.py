@@ -270,7 +270,7 @@ def _choose_encoding(content: bytes, name: object, encoding: str) -> str:
 
 def _undecodable(name: object, line: int, error: UnicodeDecodeError) -> ValueError:
     if re.search(b"[\0-\x08]", error.object):
-        return NotText(f"{name}: this is a binary file, and not text")
+        return NotText(f"{name}: this is a binary file, or text with zero bytes in it")
     line += error.object[: error.start].count(b"\n")
     encoding = "in the expected code page" if error.encoding == "charmap" else error.encoding
     return ValueError(f"{name}:{line}: this text is not {encoding}; save it as UTF-8, or for data set data.encoding")
@@ -301,7 +301,7 @@ def text_blocks(path: Path, progress: Progress = int, encoding: str = "") -> Ite
         except UnicodeDecodeError as error:
             raise _undecodable(path, line, error) from None
         if "\0" in text:
-            raise NotText(f"{path}: this is a binary file, and not text (it holds zero bytes)")
+            raise NotText(f"{path}: this is a binary file, or text with zero bytes in it")
         text = newlines.decode(text, final=not block)
         line += text.count("\n")
         yield text

@@ -58,7 +58,10 @@ UNUSABLE = {
     "bin": (".bin without data.token_dtype", "if these are token ids, set data.token_dtype to uint16 or uint32"),
     "npy": ("arrays that are not token ids", "token ids must be whole numbers in one dimension, and uncompressed"),
     "arrow": ("Arrow files", "this is an Arrow file; save the data set with to_parquet() or to_json()"),
-    "binary": ("not text", "this is a binary file; leave it out, or to model its very bytes set data.raw"),
+    "binary": (
+        "not text",
+        "this is a binary file, or holds zero bytes; leave it out, or to model its very bytes set data.raw",
+    ),
     "empty": ("empty", "there is no text in it"),
 }
 
@@ -112,6 +115,8 @@ def classify(path: Path, reading: Reading) -> File:
     try:
         rows = reading.rows(path)
     except NotText:
+        if has_suffix(path, "jsonl|ndjson|csv|tsv"):  # it is data, and damaged
+            raise
         return File(path, "binary", size)
     if rows is None:
         return File(path, "text", size)
