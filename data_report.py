@@ -31,7 +31,8 @@ def describe_data(config: Config, train: Data, val: Data, tokenizer: Tokenizer, 
     if config.data.val:
         held = [part.report for part in parts_of(val)]
         lines.append(f"val     {'; '.join(map(_extent, held))}")
-        if both := [name for report in held for name in report.digests if name in set(trained)]:
+        both = sorted({name for report in held for name in report.digests}.intersection(trained))
+        if both:
             lines.append(f"note    {_some(both)}: in data.train too, so not held out; data.exclude mends that")
         reports += held
     elif len(val):
@@ -83,7 +84,8 @@ def _hold_out(val: Data) -> list[str]:
         else:
             files |= _tail(part.report.sequences, len(part.rows)) | _tail(part.report.tokens, len(part.stream) - 1)
     lines = [f"val     held out from the end of {_some(files)}"]
-    if whole := [name for name, is_whole in files.items() if is_whole]:
+    whole = [name for name, is_whole in files.items() if is_whole]
+    if whole:
         advice = "with data.weights, each entry of data.train has its own hold-out"
         lines.append(f"note    {_some(whole)}: held out whole for validation, and never trained on; {advice}")
     return lines
@@ -112,13 +114,16 @@ def notes(reports: list[Report], is_private: bool = False) -> list[str]:
     if by_reason:
         groups = [f"{reason} ({_some(names)})" for reason, names in by_reason.items()]
         lines.append(f"left out {_counted(sum(map(len, by_reason.values())), 'file')}: {'; '.join(groups)}")
-    if rows := sum((report.left_out for report in reports), Counter()):
+    rows: Counter[str] = sum((report.left_out for report in reports), Counter())
+    if rows:
         groups = [f"{count:,} {reason}" for reason, count in rows.most_common()]
         lines.append(f"left out {_counted(rows.total(), 'row')}: {'; '.join(groups)}")
-    if unused := list(dict.fromkeys(name for report in reports for name in report.unused)):
+    unused = list(dict.fromkeys(name for report in reports for name in sorted(report.unused)))
+    if unused:
         names = ", ".join(f'"{name[:40]}"' for name in unused[:20]) + (", ..." if unused[20:] else "")
         lines.append(f"note    fields that are not used: {names}")
-    if controls := sum((report.controls for report in reports), Counter()):
+    controls: Counter[str] = sum((report.controls for report in reports), Counter())
+    if controls:
         spelt = ", ".join(f"{name} {_counted(count, 'time')}" for name, count in controls.most_common(5))
         spelt = f"control tokens {_counted(controls.total(), 'time')}" if is_private else spelt
         lines.append(f"note    the data spells {spelt}. That stays text, unless data.special_tokens names the token")
@@ -129,10 +134,11 @@ def _private_notes(examples: Examples) -> list[str]:
     """Counts only, and no content."""
     lines = [f"private {_counted(len(examples), 'example')}, which are neither shown nor written to disk"]
     copies = Counter(ids.tobytes() for ids in examples.ids)
-    if repeats := len(examples) - len(copies):
+    repeats = len(examples) - len(copies)
+    if repeats:
         most = max(copies.values())
         lines.append(
             f"warning {_counted(repeats, 'example')} repeated: the guarantee is for one row, and a row that is "
-            f"there {most} times has about {most} times the epsilon. Remove the duplicates"
+            f"there {most} times can spend {most} times the epsilon or more. Remove the duplicates"
         )
     return lines

@@ -10,10 +10,11 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -130,7 +131,7 @@ def load_examples(
     encoder = _Encoder(tokenizer, seq_len, reading)
     if cache_dir:
         recipe = ["examples", tokenizer.chat_fingerprint, fields, encoding]
-        _, report = cached(str(cache_dir), sources, recipe, files, seq_len, encoder.writer(files), keep_old)
+        _, report = cached(str(cache_dir), sources, recipe, files, seq_len, partial(encoder.write, files), keep_old)
         examples = Examples(*_Mapped.open(Path(report.cache)))
     else:
         report = Report()
@@ -145,6 +146,7 @@ def load_examples(
 # Rows to tokens.
 
 Job = tuple[str, list[tuple[str, Row]]]  # a file's name, and some of its rows
+Done = tuple[str, list[np.ndarray], Report, str]  # that name, the examples, their report, and the error if a row is bad
 
 
 @dataclass
@@ -188,7 +190,7 @@ class _Encoder:
             raise ValueError(f"ids must be from 0 to {tokenizer.vocab_size - 1}, or {IGNORE} for a label without loss")
         return np.array(ids), np.array(labels)
 
-    def encode_job(self, job: Job) -> list[tuple[str, list[np.ndarray], Report]]:
+    def encode_job(self, job: Job) -> list[Done]:
         file, rows = job
         pairs = []
         report = Report()
@@ -198,8 +200,8 @@ class _Encoder:
             except LeftOut as reason:
                 report.left_out[str(reason)] += 1
             except ValueError as error:
-                raise ValueError(f"{where}: {error}") from None
-        return [(file, pairs, report)]
+                return [(file, [], report, f"{where}: {error}")]
+        return [(file, pairs, report, "")]
 
     def jobs(self, files: list[Path]) -> Iterator[Job]:
         for file, progress in with_progress(files):
@@ -214,15 +216,11 @@ class _Encoder:
             yield str(file), rows
 
     def encode_files(self, files: list[Path], report: Report) -> Iterator[np.ndarray]:
-        is_large = sum(file.stat().st_size for file in files) >= PROCESSES_PAY_FROM
-        # Chat templates run in Python, so only processes use all cores. A forked one starts at once, with no imports.
-        pool: Executor = ThreadPoolExecutor(1)
-        work = self.encode_job
-        if is_large and sys.platform == "linux" and not multiprocessing.current_process().daemon:
-            pool = ProcessPoolExecutor(WORKERS, multiprocessing.get_context("fork"), _start_worker, (self,))
-            work = _work  # type: ignore[assignment]
+        pool, work = self.workers(sum(file.stat().st_size for file in files))
         with pool:
-            for file, pairs, part in in_order(pool, work, self.jobs(files)):
+            for file, pairs, part, error in in_order(pool, work, self.jobs(files)):
+                if error:
+                    raise ValueError(error)
                 report.left_out.update(part.left_out)
                 report.unused.update(part.unused)
                 report.controls.update(part.controls)
@@ -231,18 +229,23 @@ class _Encoder:
                 report.add(file, b"".join(pair.tobytes() for pair in pairs), rows=len(pairs))
                 yield from pairs
 
-    def writer(self, files: list[Path]) -> Any:
-        def write(folder: Path, report: Report) -> tuple[str, bool]:
-            end = 0
-            with (folder / "pairs.bin").open("wb") as pairs, (folder / "bounds.bin").open("wb") as bounds:
-                bounds.write(end.to_bytes(8, "little"))
-                for pair in self.encode_files(files, report):
-                    end += pair.size
-                    pairs.write(pair.astype("<i4").tobytes())
-                    bounds.write(end.to_bytes(8, "little"))
-            return "", True
+    def workers(self, size: int) -> tuple[Executor, Callable[[Job], list[Done]]]:
+        """Chat templates run in Python, so only processes use all cores. A forked one needs no imports."""
+        can_fork = sys.platform == "linux" and not multiprocessing.current_process().daemon
+        if can_fork and size >= PROCESSES_PAY_FROM:
+            return ProcessPoolExecutor(WORKERS, multiprocessing.get_context("fork"), _start_worker, (self,)), _work
+        return ThreadPoolExecutor(1), self.encode_job
 
-        return write
+    def write(self, files: list[Path], folder: Path, report: Report) -> tuple[str, bool]:
+        """Fill a cache entry, which holds for this seq_len only. `_Mapped` reads it, and makes its fingerprints."""
+        end = 0
+        with (folder / "pairs.bin").open("wb") as pairs, (folder / "bounds.bin").open("wb") as bounds:
+            bounds.write(end.to_bytes(8, "little"))
+            for pair in self.encode_files(files, report):
+                end += pair.size
+                pairs.write(pair.astype("<i4").tobytes())
+                bounds.write(end.to_bytes(8, "little"))
+        return "", True
 
 
 _worker: list[_Encoder] = []  # in a worker process, its encoder
@@ -258,7 +261,7 @@ def _start_worker(encoder: _Encoder) -> None:
     threading.Thread(target=end_with_parent, daemon=True).start()
 
 
-def _work(job: Job) -> list[tuple[str, list[np.ndarray], Report]]:
+def _work(job: Job) -> list[Done]:
     return _worker[0].encode_job(job)
 
 

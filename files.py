@@ -268,7 +268,9 @@ def _choose_encoding(content: bytes, name: object, encoding: str) -> str:
     return found
 
 
-def _undecodable(name: object, line: int, error: UnicodeDecodeError) -> ValueError:
+def _undecodable(name: object, line: int, error: UnicodeError) -> ValueError:
+    if not isinstance(error, UnicodeDecodeError):
+        return ValueError(f"{name}: this text is not in data.encoding ({error})")
     if re.search(b"[\0-\x08]", error.object):
         return NotText(f"{name}: this is a binary file, or text with zero bytes in it")
     line += error.object[: error.start].count(b"\n")
@@ -298,7 +300,7 @@ def text_blocks(path: Path, progress: Progress = int, encoding: str = "") -> Ite
             decoder = codecs.getincrementaldecoder(_choose_encoding(block + following, path, encoding))()
         try:
             text = decoder.decode(block, not block) if decoder else block.decode()
-        except UnicodeDecodeError as error:
+        except UnicodeError as error:
             raise _undecodable(path, line, error) from None
         if "\0" in text:
             raise NotText(f"{path}: this is a binary file, or text with zero bytes in it")
@@ -607,7 +609,7 @@ def _document(row: dict[str, Any], text_field: str, report: Report) -> str | np.
     for key in others.keys() & WEIGHTS:
         if str(others[key]) not in ("1", "1.0"):
             raise ValueError(f'"{key}" cannot weigh a document; remove that field, and see data.weights')
-    for key in others.keys() & PER_TOKEN if ids else others.keys() & {"loss_mask"}:
+    for key in others.keys() & (PER_TOKEN if ids else ["loss_mask"]):
         plain = {"labels": ids, "position_ids": list(range(len(ids)))}.get(key, [1] * len(ids))
         if list_of(row, key) != plain:
             raise ValueError(f'"{key}" is honoured only in examples; give the ids as "input_ids"')
@@ -672,9 +674,12 @@ def read_documents(
                 progress(file.tell())
                 yield str(path), block, False
         yield str(path), b"", True
-    elif path.parts[-2:] == ("pydoc_data", "topics.py"):
+        return
+    if path.parts[-2:] == ("pydoc_data", "topics.py"):
         yield from ((str(path), text, True) for text in importlib.import_module("pydoc_data.topics").topics.values())
-    elif rows := read_rows(path, [text_field, "token_ids"], progress, encoding, also=[*WEIGHTS, *PER_TOKEN]):
+        return
+    rows = read_rows(path, [text_field, "token_ids"], progress, encoding, also=[*WEIGHTS, *PER_TOKEN])
+    if rows:
         yield from _row_documents(rows, text_field, report or Report())
     else:
         yield from ((str(path), text, False) for text in _whole_words(text_blocks(path, progress, encoding)))

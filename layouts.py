@@ -122,7 +122,8 @@ def _is_on(value: Any, key: str) -> bool:
 def _check_verdicts(row: Row, named: Layout) -> None:
     """The fields that say whether a row is to be learnt at all."""
     others = {key: value for key, value in row.items() if key not in named}
-    if not named and row.get("messages", object()) != row.get("chosen"):
+    has_chosen_messages = "messages" in row and row["messages"] == row.get("chosen")  # as UltraFeedback has
+    if not named and not has_chosen_messages:
         advice = "learn the good answers with --data.prompt_field prompt --data.response_field chosen"
         _refuse(row, PREFERENCES[::-1], f"belongs to preference training, which TRL does; {advice}")
     for key in VERDICTS:
@@ -139,24 +140,38 @@ def _check_verdicts(row: Row, named: Layout) -> None:
 
 
 def _conversation(row: Row, layout: Layout, unused: list[str]) -> list[Row]:
-    passages = [_text(row, key) for key in PASSAGES if key not in layout]
-    if len(layout) == 1:
-        turns = _turns(row, layout[0], unused)
-    else:
-        prompt, answer = layout
-        asked = _turns(row, prompt, unused) if _holds_turns(row, prompt) else [_turn("user", _text(row, prompt))]
-        turns = _turns(row, answer, unused) if _holds_turns(row, answer) else [_turn("assistant", _text(row, answer))]
-        if len(turns) == 1 or not any(turn["role"] == "user" for turn in turns[:2]):  # or it repeats the prompt
-            turns = _without_loss(asked) + turns
+    turns = _turns(row, layout[0], unused) if len(layout) == 1 else _exchange(row, layout[0], layout[1], unused)
     questions = [turn for turn in turns if turn["role"] == "user"]
+    passages = _passages(row, layout, turns)
     if questions:
         questions[0]["content"] = "\n\n".join(text for text in [questions[0]["content"], *passages] if text)
-    answers = [turn for turn in turns if turn["role"] == "assistant" and turn["content"].strip()]
-    if not answers or not all(turn["content"].strip() for turn in questions):
+    has_answer = any(turn["role"] == "assistant" and turn["content"].strip() for turn in turns)
+    if not has_answer or not all(turn["content"].strip() for turn in questions) or (passages and not questions):
         raise LeftOut("with an empty prompt or answer")
+    opening = turns[:1] if turns[0]["role"] == "system" else []
     system = [_turn("system", _text(row, key)) for key in SYSTEM if key in row and key not in layout]
-    opening = 1 if turns[0]["role"] == "system" else 0
-    return system + turns[:opening] + _without_loss(_history(row, unused)) + turns[opening:]
+    system = [turn for turn in system if turn not in opening]
+    return system + opening + _without_loss(_history(row, unused)) + turns[len(opening) :]
+
+
+def _exchange(row: Row, prompt: str, answer: str, unused: list[str]) -> list[Row]:
+    """Each of the two columns holds a text or some turns."""
+    asked = _turns(row, prompt, unused) if _holds_turns(row, prompt) else [_turn("user", _text(row, prompt))]
+    said = _turns(row, answer, unused) if _holds_turns(row, answer) else [_turn("assistant", _text(row, answer))]
+    repeats_prompt = any(turn["role"] == "user" and turn in asked for turn in said)
+    return said if repeats_prompt else _without_loss(asked) + said
+
+
+def _passages(row: Row, layout: Layout, turns: list[Row]) -> list[str]:
+    """Many data sets keep the columns that their conversations were made from, and those must not come twice."""
+    passages = []
+    for key in PASSAGES:
+        text = "" if key in layout else _text(row, key)
+        is_quoted = any(text in turn["content"] for turn in turns if turn["role"] != "assistant")
+        is_own = len(layout) == 2 and (layout[0] == "instruction" or len(text) < 20)  # a short match is chance
+        if text and (is_own or not is_quoted):
+            passages.append(text)
+    return passages
 
 
 def _turn(role: str, content: str) -> Row:

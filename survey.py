@@ -47,7 +47,7 @@ HUB_CARD = re.compile(rb"---\s(.*\n)*?(dataset_info|configs|task_categories|size
 SCRIPTS = "py|sh|ipynb|ya?ml|toml|cff|bib|md5|sha256"
 RUN_HEADER = b"# The settings of this run, written by flatllama."  # opens a run's config.toml
 RUN_FILES = re.compile(
-    r"config\.(toml|partial)|metrics\..*|checkpoints|best|(model|adapter)(_after.*)?|tensorboard|wandb"
+    r"config\.(toml|partial)|metrics\..*|checkpoints|best|(model|adapter)(_after.*)?|tensorboard|wandb|[0-9a-f]{16}[-.].*"
 )
 
 # The kinds of file that cannot be used: (what start-up calls them, the advice if there is nothing else).
@@ -110,7 +110,8 @@ def classify(path: Path, reading: Reading) -> File:
     head = next(byte_blocks(path), b"")
     if not head:
         return File(path, "empty", size)
-    if kind := _binary_kind(path, head):
+    kind = _binary_kind(path, head)
+    if kind:
         return File(path, kind, size)
     try:
         rows = reading.rows(path)

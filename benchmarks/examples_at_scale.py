@@ -1,4 +1,6 @@
-"""Time and memory to load examples, at the first start and the second: python benchmarks/examples_at_scale.py
+"""Time and memory to load examples, at the first start and the second.
+
+    python benchmarks/examples_at_scale.py [TOKENIZER]
 
 It ends with compressed files whose one row is far past the limit. Each figure comes from a fresh process.
 """
@@ -21,7 +23,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 from examples import load_examples  # noqa: E402
 from tokenizer import load_tokenizer  # noqa: E402
 
-TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TOKENIZER = sys.argv[1] if sys.argv[1:] else "bytes"
 
 
 def usage() -> tuple[float, float]:

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import train
+from cli import clear_errors
 from convert_weights import load_model
 from data import IGNORE
 from examples import holds_examples, load_examples
@@ -187,3 +188,10 @@ def test_the_cache_tells_lengths_fields_and_templates_apart(tmp_path, smollm):
 def test_a_truncated_example_keeps_only_what_it_uses(tmp_path):
     examples = load(tmp_path, jsonl([{"prompt": "a", "completion": "b" * 10_000}]), seq_len=30)
     assert examples.ids[0].base.nbytes == 2 * 31 * 4
+
+
+def test_a_bad_row_that_a_worker_finds_is_a_users_mistake(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("examples.PROCESSES_PAY_FROM", 0)
+    with pytest.raises(SystemExit), clear_errors():
+        load(tmp_path, jsonl([{"prompt": "a", "completion": "b"}, {"prompt": "a", "completion": "\ud83d"}]))
+    assert "rows.jsonl:2: " in capsys.readouterr().err

@@ -48,6 +48,11 @@ SECOND_ONLY = [user("a"), bot("b", weight=0), user("c"), bot("d")]
             [system("s"), user("a\n\nb"), bot("c")],
         ),
         ({"instruction": "None", "input": NAN, "output": 0, "system": NAN}, [user("None"), bot("0")]),
+        (
+            {"messages": [system("s"), user("a b"), bot("c")], "input": "b", "system": "s"},
+            [system("s"), user("a b"), bot("c")],
+        ),
+        ({"prompt": "2 plus", "input": "2", "completion": "4"}, [user("2 plus\n\n2"), bot("4")]),
         ({"instruction": "", "input": "a", "output": "b"}, [user("a"), bot("b")]),
         ({"messages": None, "prompt": "a", "completion": "b", "label": True}, [user("a"), bot("b")]),
     ],
