@@ -130,7 +130,7 @@ def _folder_files(
     mark: Mark | None,
 ) -> dict[str, bytes]:
     files = tokenizer_files(tokenizer)
-    generation = json.loads(tokenizer.files.get(GENERATION_CONFIG, b"{}")) | json.loads(files[GENERATION_CONFIG])
+    generation = json.loads(files[GENERATION_CONFIG])
     padding = list(range(tokenizer.vocab_size, config.vocab_size))  # ids that stand for no text
     suppressed = generation.pop("suppress_tokens", None)
     suppressed = [i for i in suppressed if i in range(tokenizer.vocab_size)] if isinstance(suppressed, list) else []

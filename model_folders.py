@@ -151,7 +151,8 @@ class Weights:
                 tokenizer.files[GENERATION_CONFIG] = json.dumps(self.generation).encode()
             ends = (self.declared | self.generation).get("eos_token_id")
             ends = ends if isinstance(ends, list) else [ends]
-            tokenizer.stop_ids |= {i for i in tokenizer.special.values() if i in ends}
+            tokenizer.declared_stop_ids |= {i for i in tokenizer.special.values() if i in ends}
+            tokenizer.stop_ids |= tokenizer.declared_stop_ids
         return tokenizer
 
     def fingerprint(self) -> int:

@@ -176,3 +176,16 @@ def test_a_merge_keeps_what_its_base_declared_and_nothing_that_is_untrue(tmp_pat
     longer = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "longer")
     assert longer.config.rope_parameters["rope_theta"] == 1e6 and longer.generation_config.max_length == 512
     assert transformers.AutoTokenizer.from_pretrained(tmp_path / "longer").model_max_length == 512
+
+
+def test_an_adapter_with_a_tokenizer_stops_where_its_base_does(tmp_path):
+    base = save_model(random_llama(vocab_size=258), tmp_path / "base")
+    spec = read(base / "tokenizer.json")
+    spec["added_tokens"].append(spec["added_tokens"][-1] | {"id": 257, "content": "<|done|>"})
+    (base / "tokenizer.json").write_text(json.dumps(spec))
+    (base / "generation_config.json").write_text('{"eos_token_id": [256, 257]}')
+    adapter = write_adapter(tmp_path / "adapter", str(base), open_weights(base))
+    shutil.copy(base / "tokenizer.json", adapter)
+    (adapter / "generation_config.json").unlink()
+    export(open_weights(adapter), tmp_path / "out")
+    assert read(tmp_path / "out/generation_config.json")["eos_token_id"] == [256, 257]
