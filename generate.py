@@ -71,7 +71,7 @@ class _Draws:
 
     def __getitem__(self, index: int) -> float:
         while len(self.numbers) <= index:
-            self.numbers.append(torch.rand(1, generator=self.generator).item())
+            self.numbers += torch.rand(256, generator=self.generator).tolist()
         return self.numbers[index]
 
 

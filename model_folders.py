@@ -292,6 +292,10 @@ def _adapted_layers(adapter: Adapter, tensors: dict[str, Stored], base: Weights)
 def check_adapter(adapter: Adapter, base: Weights) -> list[str]:
     """The layers that an adapter changes, after checking that it fits them, and that training can go on from it."""
     _check_base(adapter, base)
+    is_its_hub_model = f"models--{adapter.base.replace('/', '--')}" in base.folder.parts  # as the hub's cache names it
+    if adapter.revision and is_its_hub_model:
+        if _download(adapter.base, adapter.revision, only_config=True).name != base.folder.name:
+            raise ValueError(f"{adapter.folder} is for another revision; set model.revision to {adapter.revision}")
     for name in [*adapter.replaced, *(name for name in adapter.tensors if "lora_embedding" in name)]:
         raise ValueError(f"{adapter.folder} holds {name}, which can be merged but not trained on; use it as model.init")
     return _adapted_layers(adapter, base.tensors, base)

@@ -9,7 +9,17 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import checkpoint
-from convert_weights import adapter_files, export, load_model, model_files, open_config, open_weights, write_folder
+from convert_weights import (
+    adapter_files,
+    check_adapter,
+    export,
+    load_model,
+    model_files,
+    open_adapter,
+    open_config,
+    open_weights,
+    write_folder,
+)
 from tokenizer import load_tokenizer
 
 from helpers import as_transformers, random_llama, run, save_model, weights_of
@@ -126,6 +136,11 @@ def test_an_adapter_records_the_commit_of_its_base_and_is_merged_into_that(tmp_p
     merged = open_weights(adapter)
     assert merged.is_merged and merged.revision == "1" * 40
     assert merged.read("lm_head.weight").equal(random_llama(1).lm_head.weight)
+
+    (adapter / "flatllama.json").unlink()  # PEFT's adapters have only the revision to tell
+    assert check_adapter(open_adapter(adapter), open_weights("example/base", "v1")) == ["layers.0.self_attn.q_proj"]
+    with pytest.raises(ValueError, match="set model.revision to 1111"):
+        check_adapter(open_adapter(adapter), open_weights("example/base"))
 
     shutil.copytree(adapter, tmp_path / "hub/models--example--adapter/snapshots" / ("3" * 40))
     assert open_config("example/adapter", "3" * 40).max_seq_len == 64
