@@ -3,6 +3,7 @@
 import math
 import os
 import shutil
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -84,7 +85,8 @@ def _state_bytes(config: Config, model: Model, make_optimizer: MakeOptimizer) ->
         for shape in {p.shape for p in group["params"]}:
             probe = nn.Parameter(torch.zeros(min(shape[0], 64), *shape[1:]))
             optimizer = make_optimizer([group | {"params": [probe]}])
-            create_state(optimizer)
+            with warnings.catch_warnings(action="ignore"):  # such as that the probe, on the CPU, cannot be paged
+                create_state(optimizer)
             tensors = [t for t in optimizer.state[probe].values() if torch.is_tensor(t)]
             size = sum(t.nbytes for t in tensors if t.numel() > 1 and t.shape != (256,))  # no counters or code tables
             total += size / probe.numel() * sum(p.numel() for p in group["params"] if p.shape == shape)

@@ -185,7 +185,7 @@ def generation(folder: Path) -> Iterator[str]:
         model, _ = load_model(base, dtype, DEVICE.type, mode)
         eager = logits(model, None)
         gaps = [float((a - b).norm() / b.norm()) for a, b in ((logits(model, compiler), eager), (eager, expected))]
-        yield f"{dtype}, quant {mode}: compiled logits are {gaps[0]:.2%} from eager, and those {gaps[1]:.2%} from the CPU's"
+        yield f"{dtype}, quant {mode}: compiled is {gaps[0]:.2%} from eager, and eager {gaps[1]:.2%} from the CPU"
         check(max(gaps) < 0.03, "the logits differ")
 
 
@@ -217,8 +217,8 @@ def speed(_folder: Path) -> Iterator[str]:
         flops = Llama(replace(PRESETS[preset], vocab_size=vocab)).flops_per_token(length)
     mfu = ours.rate * flops / hardware.peak_flops(DEVICE, hardware.training_dtypes("auto", DEVICE)[1])
     yield (
-        f"{preset}, {batch} × {length} tokens: {ours.rate:,.0f} tokens/s, an MFU of {mfu:.1%}, in {ours.memory_mb:,.0f} MB, "
-        f"after {ours.warm_up_s:.0f} s to start.{goal('45%', mfu >= 0.45)}"
+        f"{preset}, {batch} × {length} tokens: {ours.rate:,.0f} tokens/s, an MFU of {mfu:.1%}, "
+        f"in {ours.memory_mb:,.0f} MB, after {ours.warm_up_s:.0f} s to start.{goal('45%', mfu >= 0.45)}"
     )
     if "transformers" in results:
         peer = results["transformers"]

@@ -3,10 +3,12 @@
 import datetime
 import json
 import sys
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
 
+import optim
 import train
 from data import IGNORE
 from privacy import PrivateGradient
@@ -62,6 +64,32 @@ def private_noise(out):
         private.add_example(layer(torch.ones(500)).sum())
     private.finish()
     torch.save(layer.weight.grad, f"{out}{dist.get_rank()}")
+
+
+def count_orthogonalized(out, data, settings):
+    original = optim.orthogonalize
+    counts = []
+
+    def counting(x):
+        if x.shape[-2] <= x.shape[-1]:  # a tall one comes again, transposed
+            counts.append(len(x))
+        return original(x)
+
+    ready = set_up(data, settings, train.World.find("cpu"))
+    optim.orthogonalize = counting
+    for step in range(1, ready.steps + 1):
+        train.ordinary_step(ready, train.get_batch(ready, step))
+    optim.orthogonalize = original
+    run(out, data, settings)
+    Path(out, f"count{dist.get_rank()}").write_text(str(sum(counts)))
+
+
+def refusal(out, data, settings, changes_on_rank_1):
+    """Each rank writes down the error that it gets, and the rank that the error comes from."""
+    try:
+        run(out, data, settings | (changes_on_rank_1 if dist.get_rank() == 1 else {}))
+    except (ValueError, OSError) as error:
+        Path(f"{out}.{dist.get_rank()}").write_text(f"{getattr(error, 'rank', None)}: {error}")
 
 
 if __name__ == "__main__":

@@ -117,3 +117,11 @@ def test_a_folder_in_use_or_with_someone_elses_files_is_refused(tmp_path, text_f
     (tmp_path / "config.toml").write_text("# mine")
     with pytest.raises(FileExistsError, match="not a run's"):
         run(tmp_path, text_file)
+
+
+def test_a_save_fills_many_small_files_since_torch_holds_a_whole_one_in_memory(tmp_path, text_file, monkeypatch):
+    monkeypatch.setattr(checkpoint, "FILE_BYTES", 40_000)
+    run(tmp_path / "a", text_file, stop_after=3)
+    sizes = [path.stat().st_size for path in tmp_path.glob("a/checkpoints/step_3/*.distcp")]
+    assert len(sizes) > 10 and max(sizes) < 2 * 40_000
+    assert column(run(tmp_path / "a", text_file)) == column(run(tmp_path / "b", text_file))

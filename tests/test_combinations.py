@@ -25,8 +25,9 @@ AXES = {
     "compile": [False, True],
     "recompute": [False, True],
     "accumulate": [False, True],
-    "ranks": [1, 2],
+    "ranks": [1, 2, "replicated", "hybrid"],
 }
+LAYOUTS = {1: (1, 0), 2: (2, 0), "replicated": (2, 1), "hybrid": (4, 2)}  # processes, and train.shard_size
 PLAIN = {axis: values[0] for axis, values in AXES.items()}
 PAIRS = [{a: x, b: y} for a, b in itertools.combinations(AXES, 2) for x in AXES[a] for y in AXES[b]]
 SHAPES = {
@@ -47,7 +48,8 @@ def settings_for(case, bases):
         "data.pack": case["pack"],
         "train.compile": case["compile"],
         "train.activation_checkpointing": case["recompute"],
-        "train.micro_batch_size": 2 if case["accumulate"] else 0,
+        "train.micro_batch_size": (1 if case["ranks"] == "hybrid" else 2) if case["accumulate"] else 0,
+        "train.shard_size": LAYOUTS[case["ranks"]][1],
         "data.seq_len": 64,
         "train.steps": 3,
     }
@@ -56,7 +58,7 @@ def settings_for(case, bases):
 def refusal(case):
     settings = settings_for(case, dict.fromkeys(SHAPES, "base"))
     try:
-        config.resolve(config.parse(flags("unused", "unused", settings)), case["ranks"])
+        config.resolve(config.parse(flags("unused", "unused", settings)), LAYOUTS[case["ranks"]][0])
     except ValueError as error:
         return str(error)
 
@@ -101,13 +103,14 @@ def bases(tmp_path_factory, data):
 
 def check(cases, folder, data, bases):
     """An unbroken run beside one that is stopped and resumed, and a third with the plainest means to the same end."""
-    jobs = {1: [], 2: []}
+    jobs = {1: [], 2: [], 4: []}
     for case in cases:
-        jobs[case["ranks"]].append([folder / name(case), data(case), settings_for(case, bases)])
-    for job in jobs[1]:
+        jobs[LAYOUTS[case["ranks"]][0]].append([folder / name(case), data(case), settings_for(case, bases)])
+    for job in jobs.pop(1):
         run_afresh(*job)
-    if jobs[2]:
-        on_ranks(2, [["run_afresh", *job] for job in jobs[2]])
+    for processes, theirs in jobs.items():
+        if theirs:
+            on_ranks(processes, [["run_afresh", *job] for job in theirs])
     for case in cases:
         whole, resumed, plain = (folder / name(case) / part for part in ("whole", "resumed", "plain"))
         assert column(rows_of(resumed), "step") == [1, 2, 3], name(case)
@@ -116,7 +119,7 @@ def check(cases, folder, data, bases):
             assert 7.9 < rows_of(resumed)[-1]["epsilon"] <= 8, name(case)
             continue
         assert_same_weights(whole, resumed)
-        means = {axis: PLAIN[axis] for axis in ("in_backward", "pack", "compile", "recompute", "accumulate")}
+        means = {axis: PLAIN[axis] for axis in ("in_backward", "pack", "compile", "recompute", "accumulate", "ranks")}
         settings = settings_for(case | means, bases) | {"optim.clip": int(not case["in_backward"])}
         expected = run(plain, data(case), settings)
         is_exact = case["dtype"] == "fp32" and case["quant"] == "none"
@@ -128,20 +131,31 @@ def test_only_these_pairs_are_refused_and_each_with_its_reason():
     refused = {name(pair): reason for pair in PAIRS if (reason := refusal(PLAIN | pair))}
     assert all("cannot be combined" in reason for reason in refused.values())
     assert refused.keys() == {
-        "arch=megabyte+pack=True", "optimizer=sophia+privacy=True", "optimizer=bnb_adamw8bit+ranks=2",
-        "optimizer=bnb_paged_adamw+ranks=2", "in_backward=True+privacy=True", "in_backward=True+accumulate=True",
-        "quant=int8_mixed+privacy=True", "quant=bitnet+lora=True", "privacy=True+pack=True",
-    }  # fmt: skip
+        "arch=megabyte+pack=True",
+        "optimizer=sophia+privacy=True",
+        "optimizer=bnb_adamw8bit+ranks=2",
+        "optimizer=bnb_paged_adamw+ranks=2",
+        "in_backward=True+privacy=True",
+        "in_backward=True+accumulate=True",
+        "quant=int8_mixed+privacy=True",
+        "quant=bitnet+lora=True",
+        "privacy=True+pack=True",
+        "optimizer=bnb_adamw8bit+ranks=replicated",
+        "optimizer=bnb_paged_adamw+ranks=replicated",
+        "optimizer=bnb_adamw8bit+ranks=hybrid",
+        "optimizer=bnb_paged_adamw+ranks=hybrid",
+        "privacy=True+ranks=hybrid",
+    }
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("ranks", AXES["ranks"])
 def test_cases_that_cover_all_pairs_train_resume_and_export(tmp_path, data, bases, ranks, exhaustive, monkeypatch):
     monkeypatch.setenv("TORCH_COMPILE_BACKEND", "aot_eager" if exhaustive else "eager")
     check([case for case in covering_cases() if case["ranks"] == ranks], tmp_path, data, bases)
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("axis", [axis for axis in AXES if axis != "ranks"])
+@pytest.mark.parametrize("axis", AXES)
 def test_each_pair_alone_trains_resumes_and_exports(tmp_path, data, bases, axis, monkeypatch):
     monkeypatch.setenv("TORCH_COMPILE_BACKEND", "aot_eager")
     cases = {name(pair): PLAIN | pair for pair in PAIRS if name(pair).startswith(axis)}

@@ -2,6 +2,8 @@ import pytest
 
 import config
 from config import Config, parse, resolve
+from config_rules import idle_settings
+from model import RopeScaling
 
 
 def resolved(*arguments, ranks=1):
@@ -76,3 +78,54 @@ def test_typing_a_default_does_not_turn_off_its_rival(tmp_path):
     (tmp_path / "a.toml").write_text("[privacy]\nepsilon = 8")
     arguments = ["--config", str(tmp_path / "a.toml"), "--privacy.noise_multiplier"]
     assert [parse([*arguments, value]).privacy.epsilon for value in ("auto", "2")] == [8, None]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("a" + ".a" * 20_000 + " = 1", "over 32 levels"),
+        ("[" + '"a" . ' * 20_000 + "a]", "over 32 levels"),
+        ("a = " + "[" * 20_000, "nest too deep"),
+        ("#" * 2**23 + "\n", "over 8 MB"),
+    ],
+    ids=["dotted", "table", "arrays", "large"],
+)
+def test_a_config_has_limits(tmp_path, content, message):
+    (tmp_path / "a.toml").write_text(content)
+    with pytest.raises(ValueError, match=message):
+        parse(["--config", str(tmp_path / "a.toml")])
+
+
+def test_every_field_of_a_model_can_be_set():
+    settings = resolved("--model.norm_eps=1e-3", "--model.head_dim=6", "--model.rope_scaling_factor=4")
+    shape = config.model_config(settings, 257, None)
+    assert (shape.norm_eps, shape.head_dim, shape.rope_scaling) == (1e-3, 6, RopeScaling(4))
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        "--schedule.warmup 200",
+        "--schedule.decay 99 --schedule.warmup 10",
+        "--schedule.power 2",
+        "--schedule.tail cosine --schedule.name constant",
+        "--optim.rho 0.1",
+        "--optim.momentum 0.5",
+        "--optim.betas 0.5,0.5 --optim.name torch.optim.SGD",
+        "--lora.dropout 0.1",
+        "--train.keep_every 101",
+    ],
+)
+def test_a_setting_that_cannot_take_effect_gets_a_note(arguments):
+    (note,) = idle_settings(resolved(*arguments.split()), steps=100, has_validation=True)
+    assert note.startswith(arguments.split()[0].removeprefix("--"))
+
+
+@pytest.mark.parametrize("path", sorted(config.SHIPPED.glob("*.toml")), ids=lambda path: path.name)
+def test_no_shipped_config_has_an_idle_setting(path):
+    assert not idle_settings(resolved("--config", str(path)), steps=100_000, has_validation=True)
+
+
+def test_a_list_that_is_typed_twice_is_noted(capsys):
+    assert resolved("--data.train", "y").data.train == ["y"]
+    assert "--data.train is typed twice, so x is left out" in capsys.readouterr().err

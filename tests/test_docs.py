@@ -1,7 +1,11 @@
 """The tables that restate config.py. To rewrite them: PYTHONPATH=. python tests/test_docs.py"""
 
+import ast
+import graphlib
+import importlib
 import re
 import subprocess
+from functools import reduce
 
 import config
 
@@ -37,6 +41,28 @@ def test_the_readme_maps_every_source_file():
     section = (ROOT / "README.md").read_text(encoding="utf-8").partition("## The files")[2]
     named = set(re.findall(r"`(\w+\.py)`", section))
     assert named == {path.name for path in ROOT.glob("*.py")}
+
+
+def test_every_name_in_the_tour_exists():
+    page = (ROOT / "docs/tour.md").read_text(encoding="utf-8")
+    paths = set(re.findall(r"`(\w+(?:\.\w+)+)`", page)) - set(config.KEYS)
+    assert len(paths) > 30
+    for path in paths:
+        module, *names = path.split(".")
+        reduce(getattr, names, importlib.import_module(module))
+    core = "".join((ROOT / f"{name}.py").read_text(encoding="utf-8") for name in ("model", "train", "data", "loss"))
+    for name in re.findall(r"\w+[_.]\w+", page.split("```")[1]):
+        assert name.rpartition(".")[2] in core, name
+
+
+def test_no_import_runs_in_a_circle():
+    imports = {}
+    for path in ROOT.glob("[a-z]*.py"):
+        nodes = list(ast.walk(ast.parse(path.read_text(encoding="utf-8"))))
+        imports[path.stem] = {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
+        imports[path.stem] |= {alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names}
+    order = list(graphlib.TopologicalSorter(imports).static_order())
+    assert order.index("inputs") < order.index("assemble") < order.index("run_folder") < order.index("train")
 
 
 def test_the_slurm_script_is_valid_shell():

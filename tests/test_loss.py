@@ -55,3 +55,13 @@ def test_sampled_labels_follow_the_softmax():
     logits, draws = torch.tensor([[0.0, 1.0, 2.0]]).expand(3000, 3), torch.linspace(0, 1, 3000)
     labels = loss._sample(logits, torch.zeros(3000, dtype=torch.long), draws)
     torch.testing.assert_close(labels.bincount() / 3000, logits[0].softmax(0), atol=1e-3, rtol=0)
+
+
+def test_under_autocast_it_computes_as_torch_does(case):
+    hidden, weight, targets = case
+    with torch.autocast("cpu", torch.bfloat16):
+        ours = summed_cross_entropy(hidden, weight, targets)
+        theirs = F.cross_entropy((hidden @ weight.T).flatten(0, 1), targets.flatten(), reduction="sum")
+    assert ours.item() == pytest.approx(theirs.item(), rel=1e-5)
+    for mine, expected in zip(*(torch.autograd.grad(value, case[:2]) for value in (ours, theirs)), strict=True):
+        assert (mine - expected).norm() < 0.02 * expected.norm()

@@ -1,4 +1,6 @@
 import re
+from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -6,8 +8,10 @@ import torch
 import config
 import memory
 import train
+from inputs import planned_shape
+from model import Places
 
-from helpers import ROOT, flags, set_up
+from helpers import ROOT, flags, run, set_up
 
 
 def dry_run(capsys, *arguments):
@@ -50,3 +54,59 @@ def test_running_out_of_memory_ends_with_the_settings_that_are_still_off():
     ):
         torch.empty(2**60, dtype=torch.uint8)
     assert "activation_checkpointing" not in str(caught.value)
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+@pytest.mark.parametrize("extra", ["", "--quant.mode=int8_mixed", "--lora.rank=8"])
+def test_the_estimate_of_activations_is_what_a_block_keeps(extra, is_compiled):
+    settings = config.parse(f"--data.train=x --model.n_layers=1 --train.dtype=mixed {extra}".split())
+    settings.model.preset = "tiny"
+    settings.lora.targets = list(config.PROJECTIONS)
+    cpu = torch.device("cpu")
+    model = train.empty_model(settings, planned_shape(settings), cpu)
+    torch.compiler.reset()
+    train.wrap_blocks(model, False, partial(torch.compile, backend="aot_eager") if is_compiled else None, False)
+    block = model.to_empty(device=cpu).layers[0]
+    kept = {}
+
+    def note(tensor):
+        if 24 in tensor.shape and tensor.shape[-1] != 16:  # it is about the 24 tokens, and not one of RoPE's tables
+            kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    x = torch.zeros(1, 24, 128, dtype=torch.bfloat16, requires_grad=True)
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        block(x, Places(torch.ones(24, 1, 16), torch.ones(24, 1, 16)), None)
+    assert memory.kept_per_token(block, 2, cpu, is_compiled) == pytest.approx(sum(kept.values()) / 24, rel=0.02)
+
+
+def test_the_dry_run_needs_no_data_and_gives_the_work_and_the_disk(capsys):
+    arguments = "--model.preset=llama3-8b --data.seq_len=8192 --train.batch_size=128 --train.steps=1000"
+    train.dry_run(
+        config.parse([*arguments.split(), "--train.dry_run=true", "--train.dry_run_ranks=8", "--train.device=cuda"])
+    )
+    report = capsys.readouterr().out
+    tokens = 1000 * 128 * 8192
+    flops = tokens * (6 * (8_030_261_248 - 128256 * 4096 - 65 * 4096) + 12 * 32 * 4096 * 8192)
+    assert f"{tokens:,} tokens: {flops:.3g} FLOPs" in report and f"{12 * 8_030_261_248 / 2**30:.2f} GB" in report
+    assert torch.cuda.is_available() or f"{flops / (0.4 * 8 * 989e12) / 3600:.2f} hours on 8 × H100" in report
+
+
+@pytest.mark.parametrize("dim", [2**20, 10**12])
+def test_a_model_that_cannot_fit_is_refused_from_its_shapes(tmp_path, text_file, dim):
+    with pytest.raises(MemoryError, match="alone need|no machine could hold"):
+        run(tmp_path / "run", text_file, {"model.dim": dim})
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_doubtful_fit_is_warned_of_and_a_disk_without_room_for_one_checkpoint_is_refused(
+    tmp_path, text_file, monkeypatch, capsys
+):
+    monkeypatch.setattr("hardware.total_memory", lambda _: 2**22)
+    monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=10**6))
+    run(tmp_path / "a", text_file, {"train.checkpoint_every": 2})
+    said = capsys.readouterr().err
+    assert "warning: a step may need" in said and "With up to 4 more of them" in said
+    monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=10**5))
+    with pytest.raises(OSError, match="a checkpoint takes"):
+        run(tmp_path / "b", text_file)

@@ -1,8 +1,9 @@
+import json
+from unittest.mock import Mock
+
 import pytest
 
 from metrics import Metrics, read_metrics
-
-from helpers import cli, oracle
 
 
 def test_a_resumed_log_drops_later_rows_and_half_a_line(tmp_path):
@@ -14,10 +15,22 @@ def test_a_resumed_log_drops_later_rows_and_half_a_line(tmp_path):
     assert read_metrics(tmp_path / "metrics.jsonl") == expected
 
 
-def test_runs_are_plotted_and_a_missing_key_is_named(tmp_path):
-    oracle("matplotlib")
-    (run := tmp_path / "$\\odd$").mkdir()
-    (run / "metrics.jsonl").write_text('{"step": 1, "loss": 2}\n{"step": 2, "loss": 1, "val_loss": 1.5}\n')
-    assert cli("plot.py", run, "--out", tmp_path / "a.png").returncode == 0
-    assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
-    assert "no row has both step and mfu" in cli("plot.py", run, "--keys", "mfu").stderr
+def test_a_resume_reads_only_the_end_of_a_long_log_and_loses_no_row(tmp_path, monkeypatch):
+    lines = [f'{{"step": {step}, "loss": 1.5}}\n' for step in range(1, 100_001)]
+    (tmp_path / "metrics.jsonl").write_text("".join(lines))
+    parsed = []
+    monkeypatch.setattr("json.loads", lambda line, loads=json.loads: parsed.append(1) or loads(line))
+    Metrics(tmp_path, first_step=95_000, steps=10**6).close()
+    assert len(parsed) < 10_000
+    assert (tmp_path / "metrics.jsonl").read_text() == "".join(lines[:95_000])
+    assert (tmp_path / "metrics.undone.jsonl").read_text().startswith("".join(lines[95_000:]))
+
+
+def test_wandb_hears_of_a_crash_and_gets_repeated_steps(tmp_path, monkeypatch):
+    run = Mock()
+    monkeypatch.setattr("metrics.require", lambda *_: Mock(init=lambda **_: run))
+    with pytest.raises(ZeroDivisionError), Metrics(tmp_path, 0, 5, wandb_project="test") as metrics:
+        metrics.log(1, {"loss": 2.0})
+        raise ZeroDivisionError
+    run.log.assert_called_once_with({"step": 1, "loss": 2.0})  # with step=1, wandb would drop it the second time
+    run.finish.assert_called_once_with(exit_code=1)

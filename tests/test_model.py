@@ -1,3 +1,4 @@
+import math
 from dataclasses import replace
 
 import pytest
@@ -5,9 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch.utils.flop_counter import FlopCounterMode
 
-from model import PRESETS, Llama, LlamaConfig, RopeScaling, rope_angles
+from model import PRESETS, Llama, LlamaConfig, RopeScaling, init_weights
 
-from helpers import as_transformers, random_llama
+from helpers import as_transformers, random_llama, set_up
 
 PUBLISHED = {
     "llama1-7b": 6_738_415_616, "llama2-7b": 6_738_415_616, "llama2-13b": 13_015_864_320,
@@ -50,8 +51,45 @@ def test_cached_chunks_of_5_3_and_1_match_one_pass():
 
 
 def test_rope_tells_far_positions_apart_in_a_bf16_model():
-    angles = rope_angles(PRESETS["llama3.1-8b"], torch.tensor([100_000, 100_001]))
-    assert angles.dtype == torch.float32 and angles[1, 0, 0] - angles[0, 0, 0] == 1
+    model = random_llama(max_seq_len=2048).bfloat16()
+    model.compute_dtype = torch.bfloat16
+    seen = []
+    model.layers[0].register_forward_pre_hook(lambda _block, arguments: seen.append(arguments[1]))
+    model(tokens(1, 1030))
+    assert seen[0].cos[1024:, 0, 0].tolist() == pytest.approx([math.cos(p) for p in range(1024, 1030)], abs=1e-4)
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_a_model_made_in_python_starts_near_the_loss_of_guessing(tied):
+    x = tokens(4, 33)
+    model = Llama(LlamaConfig(257, 64, 2, 4, tie_embeddings=tied))
+    assert F.cross_entropy(model(x[:, :-1]).flatten(0, 1), x[:, 1:].flatten()).item() == pytest.approx(
+        math.log(257), abs=0.5
+    )
+
+
+def test_a_seed_gives_the_first_weights_of_a_run(text_file):
+    ready = set_up(text_file, {"train.seed": 5, "train.output_init": 0.1})
+    model = Llama(ready.model.config)
+    init_weights(model, seed=5)
+    torch.testing.assert_close(model.state_dict(), ready.model.state_dict(), atol=0, rtol=0)
+
+
+def test_the_layouts_for_a_gpus_kernels_change_no_result(monkeypatch):
+    model = random_llama(max_seq_len=16)
+    x = tokens(2, 16)
+    expected = model(x)
+    seen = []
+    attend = F.scaled_dot_product_attention
+
+    def spy(q, k, *rest, **options):
+        seen.append((k.shape[1], torch.backends.cuda.flash_sdp_enabled()))
+        return attend(q, k, *rest, **options)
+
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False)
+    monkeypatch.setattr(F, "scaled_dot_product_attention", spy)
+    torch.testing.assert_close(model(x), expected, atol=2e-5, rtol=0)
+    assert set(seen) == {(8, False)}  # a key for each query head, and no flash attention on so short a sequence
 
 
 def test_bf16_storage_computes_as_fp32_would_with_the_same_values():

@@ -18,11 +18,12 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import config
 import train
+from convert_weights import load_model
 from data import load_corpus
 from inputs import Inputs, planned_shape
 from tokenizer import load_tokenizer
 
-from helpers import ROOT, column, flags, rows_of, run
+from helpers import ROOT, column, command, flags, launch, rows_of, run
 
 pytestmark = pytest.mark.exhaustive
 
@@ -86,3 +87,32 @@ def test_a_step_of_a_big_config_traces_on_fake_tensors(tmp_path, monkeypatch, na
     assert sum(p.to_local().numel() for p in parameters) == weights / ranks
     assert all(ready.optimizer.state[p]["exp_avg"].to_local().shape == p.to_local().shape for p in parameters)
     assert all(p.grad is None and p.dtype == torch.float32 for p in parameters)
+
+
+def test_the_8b_config_in_small_stops_on_8_ranks_resumes_on_4_and_opens_in_transformers(
+    tmp_path, text_file, llama3_file, transformers
+):
+    sizes = "--model.dim 32 --model.n_layers 2 --model.n_heads 4 --model.n_kv_heads 1 --model.ffn_dim 112"
+    sizes += " --data.seq_len 16 --train.batch_size 16 --train.steps 8 --schedule.warmup 2 --train.sample_tokens 2"
+    arguments = ["--config", "llama3-8b", *sizes.split(), "--data.train", text_file, "--data.tokenizer", llama3_file]
+    arguments += ["--train.log_every", 1, "--train.compile"]
+    with (tmp_path / "log").open("w") as log:
+        line = command("train.py", *arguments, "true", "--train.out_dir", tmp_path / "run", ranks=8)
+        process = subprocess.Popen(line, stderr=log, env=os.environ | {"TORCH_ELASTIC_SHUTDOWN_TIMEOUT": "300"})
+    while len(rows_of(tmp_path / "run")) < 2:
+        assert process.poll() is None, (tmp_path / "log").read_text()
+        time.sleep(0.05)
+    process.terminate()
+    process.wait(400)
+    said = (tmp_path / "log").read_text()
+    assert "8 × " in said and "bfloat16 compute, compiled" in said and "Stopped and saved" in said, said
+    resumed = launch("train.py", *arguments, "true", "--train.out_dir", tmp_path / "run", ranks=4)
+    assert resumed.returncode == 0 and "Resuming" in resumed.stderr, resumed.stderr
+
+    train.train(config.parse([*map(str, arguments), "false", f"--train.out_dir={tmp_path}/alone"]))
+    assert column(rows_of(tmp_path / "run")) == pytest.approx(column(rows_of(tmp_path / "alone")), abs=0.01)
+    ids = transformers.AutoTokenizer.from_pretrained(tmp_path / "run/model")("The end", return_tensors="pt").input_ids
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "run/model")
+    model, tokenizer = load_model(tmp_path / "run", device="cpu")
+    assert ids[0].tolist() == [128000, *tokenizer.encode("The end")]
+    torch.testing.assert_close(model(ids), theirs(ids).logits, atol=1e-4, rtol=0)

@@ -1,5 +1,6 @@
 import copy
 import math
+import pickle
 
 import pytest
 import torch
@@ -275,3 +276,57 @@ def test_a_named_class_gets_only_the_options_that_mean_the_same_to_it(text_file,
     ready = set_up(text_file, {"optim.name": f"torch.optim.{name}"})
     train.ordinary_step(ready, train.get_batch(ready, 1))
     assert ready.optimizer.defaults.get("rho", 0.9) == 0.9 and ready.optimizer.defaults.get("momentum", 0.95) == 0.95
+
+
+@pytest.mark.parametrize("name", ["adamw8bit", "sophia", "muon", "torch.optim.RMSprop"])
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda thing: pickle.loads(pickle.dumps(thing))])
+def test_a_copy_of_an_optimizer_takes_the_same_next_step(name, duplicate):
+    def step(layer, optimizer):
+        layer.weight.grad = torch.full_like(layer.weight, 0.5).tril()
+        optimizer.step()
+
+    layer = torch.nn.Linear(128, 64, bias=False).bfloat16()
+    optimizer = optim.build_optimizer(name, optim.parameter_groups(layer, 0.1), lr=0.01)
+    step(layer, optimizer)
+    twin = duplicate((layer, optimizer))
+    step(layer, optimizer)
+    step(*twin)
+    assert twin[0].weight.equal(layer.weight)
+
+
+def test_stepping_in_backward_keeps_one_pass_of_norms_and_can_be_undone():
+    layer = torch.nn.Linear(4, 4)
+    norms = optim.step_in_backward(torch.optim.SGD(layer.parameters(), 0.1))
+    for _ in range(3):
+        layer(torch.ones(4)).sum().backward()
+    assert sorted(map(float, norms)) == [2, 4] and layer.weight.grad is None
+    norms.detach()
+    before = layer.weight.clone()
+    layer(torch.ones(4)).sum().backward()
+    assert layer.weight.equal(before) and layer.weight.grad is not None
+
+
+def test_muon_without_groups_and_sophia_without_a_hessian_say_so():
+    layer = torch.nn.Linear(4, 4)
+    with pytest.warns(UserWarning, match="orthogonalize embeddings"):
+        optim.Muon(layer.parameters())
+    sophia = optim.Sophia(layer.parameters())
+    layer(torch.ones(4)).sum().backward()
+    with pytest.warns(UserWarning, match="sign descent"):
+        for _ in range(11):
+            sophia.step()
+
+
+@pytest.mark.parametrize(("given", "expected"), [(None, (0.9, 0.95, 0.9999)), ("0.8,0.9,0.99", (0.8, 0.9, 0.99))])
+def test_ademamix_gets_three_betas(text_file, given, expected):
+    oracle("bitsandbytes")
+    ready = set_up(text_file, {"optim.name": "bitsandbytes.optim.AdEMAMix", "optim.betas": given})
+    assert ready.optimizer.param_groups[0]["betas"] == expected
+
+
+def test_under_fsdp_each_of_muons_matrices_is_orthogonalized_by_one_rank(tmp_path, text_file):
+    settings = {"optim.name": "muon", "model.n_layers": 3, "model.ffn_dim": 50, "train.steps": 2}
+    on_ranks(3, [["count_orthogonalized", tmp_path / "three", text_file, settings]])
+    assert [int((tmp_path / f"three/count{rank}").read_text()) for rank in range(3)] == [2 * 7] * 3
+    run(tmp_path / "one", text_file, settings)
+    assert_same_weights(tmp_path / "three", tmp_path / "one", atol=1e-4)

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import config
+import privacy
 import train
 from privacy import ORDERS, PrivateGradient, epsilon_for, noise_for
 
@@ -150,3 +151,85 @@ def test_what_would_break_the_guarantee_is_refused(extra):
 def test_running_text_is_refused(text_file):
     with pytest.raises(ValueError, match="not examples"):
         set_up(text_file, PRIVATE)
+
+
+def test_no_seed_predicts_the_dropout_of_a_private_step(tmp_path, data):
+    base = save_model(random_llama(), tmp_path / "base")
+    ready = set_up(data, FROM_INIT | PRIVATE | {"model.init": base, "lora.rank": 2, "lora.dropout": 0.5})
+    masks = []
+    for _ in range(2):
+        torch.manual_seed(0)
+        train.get_batch(ready, 1)
+        masks.append(F.dropout(torch.ones(200)))
+    torch.manual_seed(torch.initial_seed())  # nor would it help to guess the 32 bits that a CPU keeps of a seed
+    assert not masks[1].equal(masks[0]) and not masks[1].equal(F.dropout(torch.ones(200)))
+
+
+def test_a_small_epsilon_is_reached_and_a_resume_keeps_the_noise_that_it_began_with(tmp_path, data, monkeypatch):
+    settings = PRIVATE | {"privacy.epsilon": 0.15}
+    with monkeypatch.context() as patch:  # an accountant without the higher orders needs more noise
+        patch.setattr(privacy, "ORDERS", ORDERS[ORDERS < 64])
+        privacy._step_divergences.cache_clear()
+        stored = noise_for(0.15, 1e-5, 8 / 40, 6)
+        run(tmp_path, data, settings, stop_after=3)
+    privacy._step_divergences.cache_clear()
+    assert noise_for(0.15, 1e-5, 8 / 40, 6) < 0.9 * stored
+    assert run(tmp_path, data, settings)[-1]["epsilon"] == epsilon_for(stored, 1e-5, 8 / 40, 6) < 0.15
+    assert epsilon_for(noise_for(0.05, 1e-5, 0.01, 100), 1e-5, 0.01, 100) <= 0.05
+
+
+def test_a_private_run_cannot_branch_and_a_large_delta_is_warned_of(tmp_path, data, capsys):
+    run(tmp_path / "a", data, PRIVATE | {"privacy.delta": 0.1}, stop_after=2)
+    assert "warning: privacy.delta is above 1 / 40" in capsys.readouterr().err
+    for settings in (PRIVATE, {"data.seq_len": 64}):
+        with pytest.raises(ValueError, match="budget.* twice"):
+            run(tmp_path / "b", data, settings | {"train.resume_from": tmp_path / "a"})
+
+
+def audited_epsilon(data, base, monkeypatch, noise=1.0, clip=1.0, trials=1200):
+    """A lower bound on epsilon at 99.9% confidence, from how well one step's gradient tells whether a canary was in it.
+
+    The canary is an example whose gradient is huge, in a known direction. All others have none.
+    """
+    settings = {"model.init": base, "lora.rank": 1, "lora.targets": "q_proj", "privacy.noise_multiplier": 1}
+    ready = set_up(data, FROM_INIT | {"data.seq_len": 64, "train.batch_size": 40} | settings)  # every row, every step
+    stated = ready.private.epsilon(1, 1e-5)
+    ready.private.clip = clip
+    ready.private.noise_multiplier = noise / clip
+    monkeypatch.setattr(ready.private, "epsilon", lambda *_: stated)
+    layer = ready.model.layers[0].self_attn.q_proj
+    canary = torch.from_numpy(ready.train_data.batch([0])[0][0])
+    scores = {False: [], True: []}
+    for is_in in scores:
+
+        def loss(_run, part, is_in=is_in):
+            is_canary = (part.inputs[:, : len(canary)] == canary).all(1) & is_in
+            return 1e4 * (is_canary * layer.lora_A[:, 0, 0]).sum() + 0 * layer.lora_B.sum()
+
+        monkeypatch.setattr(train, "summed_loss", loss)
+        monkeypatch.setattr(
+            ready.optimizer, "step", lambda seen=scores[is_in]: seen.append(layer.lora_A.grad[0, 0].item())
+        )
+        for _ in range(trials):
+            train.private_step(ready, ready.private, train.get_batch(ready, 1))
+    beta = oracle("scipy.stats").beta
+    threshold = 0.9 / 40  # a little under what a clipped canary adds
+    hits, false_alarms = (sum(score > threshold for score in scores[is_in]) for is_in in (True, False))
+    true_rate = beta.ppf(0.0005, hits, trials - hits + 1)  # Clopper-Pearson
+    false_rate = beta.ppf(0.9995, false_alarms + 1, trials - false_alarms)
+    missed_rate, passed_rate = 1 - true_rate, 1 - false_rate
+    return max(np.log((true_rate - 1e-5) / false_rate), np.log((passed_rate - 1e-5) / missed_rate)), stated
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    ("fault", "holds"),
+    [({}, True), ({"noise": 0.0}, False), ({"clip": 1e9}, False)],
+    ids=["whole", "no noise", "no clip"],
+)
+def test_an_audit_stays_below_the_stated_epsilon_unless_a_part_is_removed(tmp_path, data, monkeypatch, fault, holds):
+    base = save_model(random_llama(n_layers=1), tmp_path / "base")
+    measured, stated = audited_epsilon(data, base, monkeypatch, **fault)
+    print(f"measured {measured:.2f}, stated {stated:.2f}")
+    assert measured > 0.5  # the audit does see the canary
+    assert (measured < stated) == holds

@@ -256,3 +256,40 @@ def test_int8_decoding_stays_close_to_float_compiled_or_not(tmp_path, device, ti
     compiled = partial(torch.compile, backend="inductor" if device == "cuda" else backend)
     for compiler in (None, compiled) if tied else (None,):
         assert 0 < distances([logits_while_decoding(small, [[1, 2, 3]], 3, compiler)], [exact])[0] < 0.05
+
+
+@pytest.mark.parametrize("mode", ["int8_mixed", "int8_weights", "int8"])
+def test_an_unconverted_model_is_plain_and_loads_by_default(tmp_path, mode):
+    model = random_llama(tie_embeddings=True)
+    quant.convert(model, mode)
+    quant.unconvert(model)
+    torch.save(model.state_dict(), tmp_path / "model.pt")
+    assert all(type(p) is torch.nn.Parameter for p in model.parameters())
+    step = max(p.abs().max().item() for p in model.parameters() if p.ndim == 2) / 127
+    torch.testing.assert_close(
+        torch.load(tmp_path / "model.pt"), random_llama(tie_embeddings=True).state_dict(), atol=step / 2, rtol=0
+    )
+
+
+def test_a_model_with_nothing_to_convert_is_refused():
+    with pytest.raises(ValueError, match="nothing to convert"):
+        quant.convert(torch.nn.Conv1d(4, 4, 1), "int8_mixed")
+
+
+def test_cublas_gets_its_operands_by_rows_and_by_columns_whatever_their_layout(monkeypatch):
+    quant._register_operators()
+    a, b = (torch.randint(-63, 64, shape, dtype=torch.int8) for shape in ((21, 5), (21, 13)))
+    strides = []
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False)
+    monkeypatch.setattr(torch, "_int_mm", lambda x, y: strides.append((x.stride(), y.stride())) or x.int() @ y.int())
+    assert quant.int_matmul(a.T, b, "int_mm").equal(a.T.int() @ b.int())
+    assert strides == [((24, 1), (1, 24))]
+
+
+def test_replicas_keep_their_scales(tmp_path, text_file):
+    """With train.shard_size = 1, FSDP's groups have one rank."""
+    cases = {mode: {"quant.mode": mode, "model.n_layers": 1} for mode in ("int8_weights", "bitnet")}
+    on_ranks(2, [["run", tmp_path / mode, text_file, s | {"train.shard_size": 1}] for mode, s in cases.items()])
+    for mode, settings in cases.items():
+        alone = run(tmp_path / f"{mode}-alone", text_file, settings)
+        assert column(rows_of(tmp_path / mode)) == pytest.approx(column(alone), abs=2e-3), mode

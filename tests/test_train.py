@@ -6,11 +6,15 @@ import signal
 import subprocess
 import time
 
+import numpy as np
 import pytest
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
+from torch.distributed.tensor.debug import CommDebugMode
 
 import train
+from data import IGNORE
 
 from helpers import (
     as_transformers,
@@ -118,7 +122,8 @@ def test_a_non_finite_step_leaves_the_weights_alone(text_file, where):
 
 def test_a_step_brings_values_to_the_host_once(text_file, monkeypatch):
     ready, reads = set_up(text_file, {"train.micro_batch_size": 2, "optim.clip": 0.01}), []
-    for name in ("item", "tolist", "__float__"):
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False)  # take a GPU's branches: a CPU may look at its values freely
+    for name in ("item", "tolist", "numpy", "cpu", "__float__", "__int__", "__index__", "__bool__"):
         original = getattr(torch.Tensor, name)
         monkeypatch.setattr(torch.Tensor, name, lambda t, original=original: reads.append(1) or original(t))
     train.ordinary_step(ready, train.get_batch(ready, 1))
@@ -127,17 +132,61 @@ def test_a_step_brings_values_to_the_host_once(text_file, monkeypatch):
 
 def test_a_compiled_recomputed_run_matches_eager_and_resumes_in_eager(tmp_path, text_file):
     eager = run(tmp_path / "a", text_file)
+    torch.compiler.reset()
+    graphs = torch._dynamo.utils.counters["stats"]
+    graphs.clear()
     run(tmp_path / "b", text_file, {"train.compile": True, "train.activation_checkpointing": True}, stop_after=3)
+    assert graphs["unique_graphs"] == 1  # one block serves both layers
     assert weights_of(tmp_path / "b").keys() == weights_of(tmp_path / "a").keys()
     assert column(run(tmp_path / "b", text_file)) == pytest.approx(column(eager), abs=1e-4)
 
 
-def test_without_a_compiler_the_run_is_eager_and_says_so(tmp_path, text_file, monkeypatch, capsys):
+@pytest.mark.parametrize(("recomputes", "passes"), [(False, 1), (True, 2)])
+def test_activation_checkpointing_runs_each_block_again_in_backward(text_file, recomputes, passes):
+    ready = set_up(text_file, {"train.activation_checkpointing": recomputes})
+    calls = []
+    ready.model.layers[0].self_attn.register_forward_pre_hook(lambda *_: calls.append(1))
+    train.ordinary_step(ready, train.get_batch(ready, 1))
+    assert len(calls) == passes
+
+
+def test_a_fallback_is_warned_of_at_the_start_and_at_the_end(tmp_path, text_file, monkeypatch, capsys):
     monkeypatch.setenv("CXX", "no-such-compiler")
-    assert len(run(tmp_path / "a", text_file, {"train.compile": True})) == 6
-    assert "eager mode, because torch.compile needs a C++ compiler" in capsys.readouterr().err
+    settings = {"train.compile": True, "model.preset": "llama2-7b", "train.steps": 1}
+    run(tmp_path / "a", text_file, settings | {"train.device": "cpu" if torch.cuda.is_available() else "auto"})
+    said = capsys.readouterr().err
+    assert said.count("warning: running in eager mode, because torch.compile needs a C++ compiler") == 2
+    assert said.count("warning: training on bytes, but llama2-7b") == 2
+    assert said.count("warning: running on the CPU") == (0 if torch.cuda.is_available() else 2)
     monkeypatch.setenv("TORCH_COMPILE_BACKEND", "eager")
     assert set_up(text_file, {"train.compile": True}).compiler.keywords["backend"] == "eager"
+
+
+def test_a_gpu_gets_examples_in_a_few_lengths_with_the_same_targets(text_file):
+    ready = set_up(text_file, {"data.seq_len": 1000})
+    ready.world.device = torch.device("meta")
+    lengths = set()
+    for length in range(1, 1001):
+        inputs, targets = train.in_few_lengths(ready, np.ones((1, length), int), np.ones((1, length), int))
+        assert inputs.shape == targets.shape and (targets != IGNORE).sum() == length
+        lengths.add(inputs.shape[1])
+    assert lengths == {64, 128, 192, 256, 384, 512, 768, 1000}
+
+
+def test_hsdp_reduces_across_its_copies_once_a_step(text_file):
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    dist.init_process_group("fake", rank=0, world_size=4, store=FakeStore())
+    try:
+        settings = {"train.shard_size": 2, "train.batch_size": 16, "train.micro_batch_size": 1}
+        ready = set_up(text_file, settings, train.World(torch.device("cpu"), 0, 4))
+        with CommDebugMode() as counter:
+            train.backward(ready, train.get_batch(ready, 1))
+    finally:
+        dist.destroy_process_group()
+    counts = {str(operator): count for operator, count in counter.get_comm_counts().items()}
+    assert counts["c10d.allreduce_"] == 3  # two blocks and the rest
+    assert counts["c10d._reduce_scatter_base_"] == 3 * 4
 
 
 def test_mixed_precision_stays_close_to_fp32(tmp_path, text_file):
@@ -164,8 +213,8 @@ def wait_for_step(step, out_dir, is_running):
 
 
 def test_an_interrupted_run_saves_and_ends_with_the_weights_of_an_unbroken_one(tmp_path, text_file):
-    settings = {"train.steps": 60}
-    for step, number in ((3, signal.SIGINT), (22, signal.SIGTERM)):
+    settings = {"train.steps": 150}
+    for step, number in ((3, signal.SIGINT), (22, signal.SIGTERM), (44, signal.SIGHUP), (66, signal.SIGUSR1)):
         log = tmp_path / f"log{step}"
         (process,) = fork("train.py", flags(tmp_path / "b", text_file, settings), [os.devnull, log, log])
         wait_for_step(step, tmp_path / "b", process.is_alive)
@@ -173,9 +222,22 @@ def test_an_interrupted_run_saves_and_ends_with_the_weights_of_an_unbroken_one(t
         process.join()
         assert process.exitcode == 128 + number and "Stopped and saved" in log.read_text()
     assert column(run(tmp_path / "b", text_file, settings)) == column(
-        run(tmp_path / "a", text_file, {"train.steps": 60})
+        run(tmp_path / "a", text_file, {"train.steps": 150})
     )
     assert_same_weights(tmp_path / "a", tmp_path / "b")
+
+
+@pytest.mark.parametrize("stderr", ["a closed terminal", "a closed pipe", "/dev/full"])
+def test_a_run_outlives_its_stderr(tmp_path, text_file, monkeypatch, stderr):
+    if stderr == "/dev/full":
+        theirs = os.open(stderr, os.O_WRONLY)
+    else:
+        ours, theirs = os.openpty() if "terminal" in stderr else os.pipe()
+        os.close(ours)
+    with open(theirs, "w") as stream, monkeypatch.context() as patch:
+        patch.setattr("sys.stderr", stream)
+        assert len(run(tmp_path, text_file, {"train.sample_tokens": 2})) == 6
+    assert (tmp_path / "model").exists()
 
 
 def test_under_torchrun_one_rank_speaks_and_a_signal_saves_on_all(tmp_path, text_file):
@@ -222,6 +284,7 @@ def test_the_tuned_cuda_path_follows_the_cpu(tmp_path, text_file, ranks):
     settings = {"train.device": "cuda", "train.dtype": "auto", "train.sample_tokens": 5}
     result = launch("train.py", *flags(tmp_path / "cuda", text_file, settings), ranks=ranks)
     assert result.returncode == 0 and "compiled" in result.stderr, result.stderr
+    # A small model's first weights are drawn on the CPU, so both runs start from the same ones.
     assert column(rows_of(tmp_path / "cuda")) == pytest.approx(column(run(tmp_path / "cpu", text_file)), rel=0.02)
 
 
