@@ -56,7 +56,8 @@ def encode_chat(tokenizer: Tokenizer, messages: list[Message]) -> tuple[list[int
     """A conversation's ids, and which of them the assistant says. After a user's turn, the answer is left open."""
     if not messages:
         raise Refused("a conversation needs at least one message")
-    messages = [_as_text(tokenizer, message) for message in messages]
+    forbidden = _first_characters(tuple(tokenizer.special), tuple(tokenizer.allowed))
+    messages = [_as_text(message, forbidden) for message in messages]
     template = Template(template_of(tokenizer), tokenizer.roles)
     text = template.render(messages)
     encoded = EncodedText(tokenizer, text)
@@ -69,24 +70,24 @@ def encode_chat(tokenizer: Tokenizer, messages: list[Message]) -> tuple[list[int
     return encoded.ids, spoken
 
 
-def _as_text(tokenizer: Tokenizer, message: Message) -> Message:
+def _as_text(message: Message, forbidden: re.Pattern[str]) -> Message:
     """The message, with a BREAK after the first character of each control token that it spells."""
-    names = tuple(name for name in tokenizer.special if name not in tokenizer.allowed)
     safe: Message = {}
     for key, value in message.items():
         if isinstance(value, str):
             if re.search("[\ud800-\udfff]", value):
                 raise ValueError(f'the "{key}" of a message holds half of a surrogate pair, which is not a character')
-            safe[key] = _first_characters(names).sub(rf"\g<0>{BREAK}", value)
+            safe[key] = forbidden.sub(rf"\g<0>{BREAK}", value)
         elif isinstance(value, int | float):
             safe[key] = value
-        elif value is not None:
+        elif value and key in ("content", "tool_calls"):
             raise Refused(f'the "{key}" of a message is not text')
     return safe
 
 
 @lru_cache
-def _first_characters(names: tuple[str, ...]) -> re.Pattern[str]:
+def _first_characters(controls: tuple[str, ...], allowed: tuple[str, ...]) -> re.Pattern[str]:
+    names = [name for name in controls if name not in allowed]
     return re.compile("|".join(f"{re.escape(name[0])}(?={re.escape(name[1:])})" for name in names) or "(?!)")
 
 
@@ -253,17 +254,17 @@ class GenerationTag(jinja2.ext.Extension):
 
 CHAT_TEMPLATES = {
     "llama2": """
-{%- set has_system = messages[0].role == 'system' %}
+{%- set has_system = messages[0]['role'] == 'system' %}
 {%- for message in (messages[1:] if has_system else messages) %}
-    {%- if message.role != ('user' if loop.index0 % 2 == 0 else 'assistant') %}
+    {%- if message['role'] != ('user' if loop.index0 % 2 == 0 else 'assistant') %}
         {{- raise_exception('in the llama2 format, user and assistant take turns, after at most one system message') }}
-    {%- elif message.role == 'assistant' %}
-        {{- ' ' + message.content | trim + ' ' + closing }}
+    {%- elif message['role'] == 'assistant' %}
+        {{- ' ' + message['content'] | trim + ' ' + closing }}
     {%- elif has_system and loop.first %}
-        {%- set system = '<<SYS>>\\n' + messages[0].content + '\\n<</SYS>>\\n\\n' %}
-        {{- opening + '[INST] ' + (system + message.content) | trim + ' [/INST]' }}
+        {%- set system = '<<SYS>>\\n' + messages[0]['content'] + '\\n<</SYS>>\\n\\n' %}
+        {{- opening + '[INST] ' + (system + message['content']) | trim + ' [/INST]' }}
     {%- else %}
-        {{- opening + '[INST] ' + message.content | trim + ' [/INST]' }}
+        {{- opening + '[INST] ' + message['content'] | trim + ' [/INST]' }}
     {%- endif %}
 {%- endfor %}
 {%- if has_system and messages | length == 1 %}
@@ -272,7 +273,8 @@ CHAT_TEMPLATES = {
     "llama3": """
 {{- opening }}
 {%- for message in messages %}
-    {{- '<|start_header_id|>' + message.role + '<|end_header_id|>\\n\\n' + message.content | trim + closing }}
+    {{- '<|start_header_id|>' + message['role'] + '<|end_header_id|>\\n\\n' }}
+    {{- message['content'] | trim + closing }}
 {%- endfor %}
 {%- if add_generation_prompt %}
     {{- '<|start_header_id|>assistant<|end_header_id|>\\n\\n' }}
@@ -280,7 +282,7 @@ CHAT_TEMPLATES = {
     "chatml": """
 {{- opening }}
 {%- for message in messages %}
-    {{- '<|im_start|>' + message.role + '\\n' + message.content + closing + '\\n' }}
+    {{- '<|im_start|>' + message['role'] + '\\n' + message['content'] + closing + '\\n' }}
 {%- endfor %}
 {%- if add_generation_prompt %}
     {{- '<|im_start|>assistant\\n' }}

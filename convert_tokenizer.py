@@ -65,8 +65,7 @@ def _settings(tokenizer: Tokenizer) -> dict[str, Any]:
     settings["tokenizer_class"] = "PreTrainedTokenizerFast"
     settings.pop("auto_map", None)
     settings["add_bos_token"] = tokenizer.bos_id is not None
-    if tokenizer.files.get("tokenizer.model") or isinstance(tokenizer, ByteTokenizer):
-        settings["add_prefix_space"] = tokenizer.adds_space  # for llama.cpp
+    settings["add_prefix_space"] = tokenizer.adds_space  # for llama.cpp
 
     # transformers makes a new token of any name that it does not know, and the model has no row for that.
     settings = {key: value for key, value in settings.items() if not key.endswith("_token") or type(value) is bool}

@@ -140,8 +140,7 @@ def choose_chat_template(tokenizer: Tokenizer, choice: str) -> None:
     else:
         formats = ", ".join(chat.CHAT_TEMPLATES)
         raise ValueError(f"data.chat_template: {choice!r} is not one of {formats}, and there is no such Jinja file")
-    tokenizer.chat_template = template
-    tokenizer.forget_derived()
+    tokenizer.set_chat_template(template)
 
     absent = ", ".join(marker for marker in CHAT_MARKERS.get(choice, ()) if marker not in tokenizer.added)
     ends = chat.turn_ends(tokenizer)

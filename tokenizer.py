@@ -199,6 +199,11 @@ class Tokenizer:
                 raise ValueError(f"{name!r} is not a control token of this tokenizer, which has {known}")
         self.allowed = [name for name in self.special if name in names]
 
+    def set_chat_template(self, template: str) -> None:
+        self.declared_stop_ids |= self.stop_ids  # the model may still end a turn as it first learnt to
+        self.chat_template = template
+        self._forget_derived()
+
     def id_of(self, name: str) -> int | None:
         return self.added[name]["id"] if name in self.added else self.vocabulary.get(name)
 
@@ -225,7 +230,7 @@ class Tokenizer:
             self.pieces[i] = b""
         elif not self.pieces[i]:
             self.pieces[i] = name.encode()
-        self.forget_derived()
+        self._forget_derived()
 
     def _free_id(self, i: int, new_name: str) -> None:
         """Fine-tunes give new names to reserved tokens. A piece of text cannot be renamed."""
@@ -254,9 +259,9 @@ class Tokenizer:
             self.special.pop(name, None)
         del self.pieces[rows:]
         self.roles = {role: name for role, name in self.roles.items() if name not in extra}
-        self.forget_derived()
+        self._forget_derived()
 
-    def forget_derived(self) -> None:
+    def _forget_derived(self) -> None:
         """After a change, what was computed from the old tokens or template is computed anew."""
         for name in ("_plain_added", "_lengths", "_spellings", "library", "stop_ids"):
             vars(self).pop(name, None)
@@ -419,7 +424,7 @@ class JsonTokenizer(Tokenizer):
         for token in spec.get("added_tokens") or []:
             self.add_token(token)
         self.eos_id = next((self.special[name] for name in END_OF_TEXT if name in self.special), -1)
-        self.uses_llama_class = False  # see `spec`
+        self.replaced_steps: dict[str, Any] = {}
         for step in _steps(spec.get("pre_tokenizer"), "Metaspace"):
             self.space_scheme = step.get("prepend_scheme", "always")
 
@@ -438,14 +443,17 @@ class JsonTokenizer(Tokenizer):
                 pieces[i] = decode(["a", name, "a"])[1:].removesuffix(ending).encode()
         return pieces
 
+    def replace_space_rule(self, space_scheme: str) -> None:
+        """As transformers' LlamaTokenizer does, which keeps only the vocabulary and the merges of the file."""
+        self.space_scheme = space_scheme
+        self.replaced_steps = {"normalizer": None, "pre_tokenizer": metaspace(space_scheme)}
+        self._forget_derived()
+
     def spec(self) -> dict[str, Any]:
         """The tokenizer.json, with what the other files of its folder say."""
-        spec = json.loads(self.files["tokenizer.json"])
+        spec = json.loads(self.files["tokenizer.json"]) | self.replaced_steps
         spec["added_tokens"] = sorted(self.added.values(), key=lambda token: token["id"])
         _name_tokens(spec["model"], {token["id"]: name for name, token in self.added.items()})
-        if self.uses_llama_class:  # transformers then keeps the file's vocabulary, and replaces its rule for spaces
-            spec["normalizer"] = None
-            spec["pre_tokenizer"] = metaspace(self.space_scheme)
         for setting, place in (("truncation", spec), ("padding", spec), ("dropout", spec["model"])):
             if place.get(setting):
                 place[setting] = None
@@ -637,7 +645,8 @@ def _with_folder(tokenizer: Tokenizer, files: dict[str, bytes], model_config: di
         settings |= _settings_in(files, "special_tokens_map.json")
     if isinstance(tokenizer, JsonTokenizer) and _is_bytes(tokenizer):
         tokenizer = ByteTokenizer()
-        files.pop("tokenizer.model", None)
+    if isinstance(tokenizer, ByteTokenizer) or not files.get("tokenizer.model", b"").startswith(b"\n"):
+        files.pop("tokenizer.model", None)  # beside a tokenizer.json, only a real SentencePiece model says more
     tokenizer.files = files | tokenizer.files
 
     template = files.get("chat_template.jinja", b"").decode("utf-8-sig") or settings.get("chat_template") or ""
@@ -706,9 +715,7 @@ def _choose_space_scheme(tokenizer: Tokenizer, settings: dict[str, Any], model_c
         scheme = "never"
     if isinstance(tokenizer, JsonTokenizer):
         if uses_llama_class and not tokenizer.is_byte_level:
-            tokenizer.uses_llama_class = True
-            tokenizer.space_scheme = scheme
-            tokenizer.forget_derived()
+            tokenizer.replace_space_rule(scheme)
         tokenizer.probe()
     elif isinstance(tokenizer, SentencePiece) and tokenizer.adds_space:
         # A base model was trained by SentencePiece's rule. A template or added tokens came later, in transformers.
@@ -727,7 +734,7 @@ def _choose_roles(tokenizer: Tokenizer, settings: dict[str, Any], stop_ids: list
 
     names = {token["id"]: name for name, token in tokenizer.added.items()}
     ends = [names.get(tokenizer.eos_id, ""), *END_OF_TEXT, roles.get("eos_token", "")]
-    if isinstance(tokenizer, JsonTokenizer) and tokenizer.files.get("tokenizer.model", b"").startswith(b"\n"):
+    if isinstance(tokenizer, JsonTokenizer) and "tokenizer.model" in tokenizer.files:
         ends.insert(0, "</s>")  # a SentencePiece model ended its documents so, whatever was added later
     ends += [names.get(i, "") for i in stop_ids]
     end = next((name for name in ends if name in tokenizer.added), None)
