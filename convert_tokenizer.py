@@ -28,6 +28,8 @@ def tokenizer_files(tokenizer: Tokenizer) -> dict[str, bytes]:
     """File name -> content. What the tokenizer came with is kept, except where it would give other ids than ours."""
     files = dict(tokenizer.files)
     spec = tokenizer.spec() if isinstance(tokenizer, JsonTokenizer) else _tokenizer_json(tokenizer)
+    if "merges" in spec["model"]:
+        spec["model"].setdefault("type", "BPE")  # GPT-2's file is older than this field, which llama.cpp needs
     if spec != json.loads(files.get("tokenizer.json", b"{}")):
         files["tokenizer.json"] = json.dumps(spec, ensure_ascii=False).encode()
     if isinstance(tokenizer, ByteTokenizer):
