@@ -23,6 +23,7 @@ import secrets
 import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
@@ -220,7 +221,7 @@ class Tokenizer:
             self.pieces.append(b"")
         elif known_id is None:
             self._free_id(i, name)
-        # One character is text whatever the folder says, since there would be no other way to spell it.
+        # A single character is text whatever the folder says, since there would be no other way to spell it.
         is_control = len(name) > 1 and (token.get("special", False) or name in self.special)
         self.added[name] = _added_token(name, i, **{flag: token.get(flag, False) for flag in TOKEN_FLAGS})
         self.added[name]["special"] = is_control
@@ -485,16 +486,17 @@ class JsonTokenizer(Tokenizer):
     def _run(self, text: str, continues: bool) -> np.ndarray:
         if continues and self.adds_space:  # the library always opens a text, so let it open with something else
             return self._run(ANCHOR + text, False)[len(self._run(ANCHOR, False)) :]
-        text.encode()  # the library's own error for half of a surrogate pair says nothing of it
-        try:  # unlike `encode`, this call computes no offsets, and lets other threads run
-            (encoding,) = self.library.encode_batch_fast([text], add_special_tokens=False)
-        except Exception as error:  # the library has no class of its own
-            raise ValueError(f"the tokenizer.json cannot encode {text[:30]!r}: {error}") from None
+        library = self.library
+        with _library_errors("the tokenizer.json cannot encode a text"):
+            # Unlike `encode`, this call computes no offsets, and lets other threads run.
+            (encoding,) = library.encode_batch_fast([text], add_special_tokens=False)
         return np.array(encoding.ids, np.uint32)
 
     def probe(self) -> None:
         """Ask the library what it puts before a text: a BOS, a space, both or neither."""
-        encoding = self.library.encode("a")
+        library = self.library
+        with _library_errors("it is damaged"):
+            encoding = library.encode("a")
         is_added = encoding.special_tokens_mask
         self.bos_id = encoding.ids[0] if is_added[:1] == [1] else None
         self.adds_space = b"".join(self.pieces[i] for i in self.encode("a")).startswith(b" ")
@@ -505,13 +507,20 @@ def metaspace(space_scheme: str) -> dict[str, Any]:
     return {"type": "Metaspace", "replacement": "▁", "prepend_scheme": space_scheme, "split": False}
 
 
-def _open_library(spec: dict[str, Any]) -> tokenizers.Tokenizer:
+@contextmanager
+def _library_errors(explanation: str) -> Iterator[None]:
+    """The tokenizers library raises bare Exceptions, and a panic in its Rust is not even that."""
     try:
+        yield
+    except (KeyboardInterrupt, SystemExit):
+        raise
+    except BaseException as error:
+        raise ValueError(f"{explanation}: {error}") from None
+
+
+def _open_library(spec: dict[str, Any]) -> tokenizers.Tokenizer:
+    with _library_errors("it is damaged"):
         return tokenizers.Tokenizer.from_str(json.dumps(spec))
-    except BaseException as error:  # what is not a bare Exception is a panic in Rust, or the user's Ctrl-C
-        if isinstance(error, KeyboardInterrupt | SystemExit):
-            raise
-        raise ValueError(f"the tokenizers library finds it damaged: {error}") from None
 
 
 def _steps(part: Any, kind: str) -> list[dict[str, Any]]:
@@ -648,25 +657,35 @@ def _with_folder(tokenizer: Tokenizer, files: dict[str, bytes], model_config: di
     if isinstance(tokenizer, ByteTokenizer) or not files.get("tokenizer.model", b"").startswith(b"\n"):
         files.pop("tokenizer.model", None)  # beside a tokenizer.json, only a real SentencePiece model says more
     tokenizer.files = files | tokenizer.files
-
-    template = files.get("chat_template.jinja", b"").decode("utf-8-sig") or settings.get("chat_template") or ""
-    if isinstance(template, list):
-        templates = {entry["name"]: entry["template"] for entry in template}
-        template = templates.get("default", template[0]["template"])
-    if not isinstance(template, str):
-        raise ValueError("the chat_template in its tokenizer_config.json must be text")
-    tokenizer.chat_template = template
-
-    generation = _settings_in(files, "generation_config.json") if "generation_config.json" in files else model_config
-    declared = generation.get("eos_token_id")
-    stop_ids = declared if isinstance(declared, list) else [] if declared is None else [declared]
-    if not all(type(i) is int for i in stop_ids):
-        raise ValueError("eos_token_id in its generation_config.json or config.json must be an id, or a list of ids")
-
+    tokenizer.chat_template = _declared_template(files, settings)
+    stop_ids = _declared_stop_ids(files, model_config)
     _add_declared_tokens(tokenizer, settings, stop_ids)
     _choose_space_scheme(tokenizer, settings, model_config)
     _choose_roles(tokenizer, settings, stop_ids)
     return tokenizer
+
+
+def _declared_template(files: dict[str, bytes], settings: dict[str, Any]) -> str:
+    if files.get("chat_template.jinja"):
+        return files["chat_template.jinja"].decode("utf-8-sig")
+    template = settings.get("chat_template") or ""
+    if isinstance(template, list):
+        by_name = {entry.get("name"): entry["template"] for entry in template}
+        template = by_name.get("default", template[0]["template"])
+    if not isinstance(template, str):
+        raise ValueError("the chat_template in its tokenizer_config.json must be text")
+    return template
+
+
+def _declared_stop_ids(files: dict[str, bytes], model_config: dict[str, Any]) -> list[int]:
+    generation = _settings_in(files, "generation_config.json") if "generation_config.json" in files else model_config
+    declared = generation.get("eos_token_id")
+    if declared is None:
+        return []
+    stop_ids = declared if isinstance(declared, list) else [declared]
+    if not all(type(i) is int for i in stop_ids):
+        raise ValueError("eos_token_id in its generation_config.json or config.json must be an id, or a list of ids")
+    return stop_ids
 
 
 def _is_bytes(tokenizer: JsonTokenizer) -> bool:
@@ -744,8 +763,8 @@ def _choose_roles(tokenizer: Tokenizer, settings: dict[str, Any], stop_ids: list
     tokenizer.eos_id = tokenizer.added[end]["id"]
 
     if tokenizer.bos_id is not None:
-        if tokenizer.bos_id not in names:
-            raise ValueError(f"it opens each text with id {tokenizer.bos_id}, which is not among its added tokens")
+        names = {i: name for name, i in tokenizer.vocabulary.items()} | names
+        _make_control(tokenizer, names[tokenizer.bos_id])
         roles.setdefault("bos_token", names[tokenizer.bos_id])
     elif "<s>" in tokenizer.special and "bos_token" not in settings:
         roles["bos_token"] = "<s>"
@@ -816,7 +835,7 @@ def _read_texts(sources: list[str], text_field: str, encoding: str) -> Iterator[
             if not isinstance(text, str):
                 raise ValueError(f"{where}: these are token ids, and a vocabulary is learnt from text")
             text = unfinished_line + text
-            cut = len(text) if is_last else text.rfind("\n") + 1 or len(text)
+            cut = len(text) if is_last or "\n" not in text else text.rfind("\n") + 1
             yield text[:cut]
             unfinished_line = text[cut:]
 

@@ -249,6 +249,8 @@ def test_stored_runs_find_the_fingerprint_that_they_know(tmp_path):
     learnt = load_tokenizer(write(tmp_path / "learnt", {"tokenizer.model": learnt_bpe()}))
     for ours in (learnt, load_tokenizer(export(learnt, tmp_path / "result"))):
         assert ours.fingerprint == stored(learnt_bpe(), b"500 1 2")
+    both = {"tokenizer.model": tiktoken_file(), "tokenizer.json": learnt_json("byte_level")}
+    assert load_tokenizer(write(tmp_path, both)).vocabulary_fingerprint == stored(both["tokenizer.json"], b"501 1 2")
     as_bytes = load_tokenizer(export(load_tokenizer("bytes"), tmp_path / "bytes"))
     assert isinstance(as_bytes, ByteTokenizer) and as_bytes.fingerprint == stored(b"", b"257 None 256")
 
@@ -276,6 +278,13 @@ def test_a_file_that_is_no_tokenizer_is_explained(tmp_path, content, message):
     (tmp_path / "tokenizer.model").write_bytes(content)
     with pytest.raises(ValueError, match=message):
         load_tokenizer(tmp_path)
+
+
+def test_a_tokenizer_json_that_makes_the_library_panic_is_explained(tmp_path):
+    spec = json.loads(learnt_json("byte_level"))
+    spec["post_processor"]["special_tokens"] = {}
+    with pytest.raises(ValueError, match=r"tokenizer\.json.*damaged"):
+        load_tokenizer(write(tmp_path, {"tokenizer.json": spec}))
 
 
 def test_the_command_learns_a_vocabulary_and_encodes_in_any_locale(tmp_path):
