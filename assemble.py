@@ -86,8 +86,6 @@ def empty_model(config: Config, shape: ModelConfig, device: torch.device) -> Mod
         if "overflow" not in str(error).lower():
             raise
         raise MemoryError(f"no machine could hold a model with {shape.describe()}; check the [model] keys") from None
-    for name, _ in model.named_buffers():
-        raise NotImplementedError(f"the buffer {name} would lose its values on the meta device; compute it in forward")
     if config.has_lora:
         lora.attach(model, config.lora.rank, config.lora.alpha or 0, config.lora.targets or (), config.lora.dropout)
     return model

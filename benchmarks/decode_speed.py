@@ -6,18 +6,15 @@ DIR holds llama.cpp's programs. Every contender reads a prompt of 16 tokens and 
 import argparse
 import json
 import os
-import statistics
 import subprocess
-import sys
 import tempfile
-import time
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from harness import DEVICE, ROOT, Work, race, table
+from harness import DEVICE, Work, race, table
 
 SMOLLM, PROMPT, TOKENS = "HuggingFaceTB/SmolLM2-135M", list(range(1000, 1016)), 128
 GGUF_NAMES = {
@@ -52,7 +49,8 @@ def ours(name: str, dtype: str, compiled: bool, prompt: list[int] = PROMPT, coun
     from hardware import find_compiler, tune_malloc
 
     tune_malloc()
-    model, compiler = our_model(name, dtype), find_compiler(DEVICE) if compiled else None
+    model = our_model(name, dtype)
+    compiler = find_compiler(DEVICE, decoding=True) if compiled else None
     return lambda: len(list(stream_tokens(model, [prompt], count, partial(torch.argmax, dim=-1), compiler)))
 
 
@@ -116,20 +114,6 @@ def llama_cpp(programs: Path, path: Path) -> Work:
     return work
 
 
-def bandwidth() -> Work:
-    memory = torch.ones(2**28, device=DEVICE)
-    return lambda: memory.sum().item() and memory.nbytes
-
-
-def whole_command(name: str, *options: str, cache: str) -> str:
-    """Seconds from the start of generate.py to its first token, and to its last."""
-    command = [sys.executable, ROOT / "generate.py", name, "--prompt", "1, 2, 3, 4,", "--temperature", "0", *options]
-    started, environment = time.perf_counter(), os.environ | {"TORCHINDUCTOR_CACHE_DIR": cache}
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, env=environment) as process:
-        times = [time.perf_counter() - started for _ in iter(lambda: process.stdout.read1(), b"")]
-    return f"first token {times[0]:.1f} s, second {times[1]:.1f} s, 256th {times[-1]:.1f} s"
-
-
 def main() -> None:
     parser = argparse.ArgumentParser()
     parser.add_argument("--model", default="8b" if DEVICE.type == "cuda" else SMOLLM)
@@ -137,56 +121,45 @@ def main() -> None:
     parser.add_argument("--gguf", type=Path, help="default: written from the model")
     parser.add_argument("--only_decoding", action="store_true")
     args = parser.parse_args()
-    name, scratch = args.model, tempfile.TemporaryDirectory()
-    # Contender -> how to prepare it, and its bytes for each weight.
-    entries: dict[str, tuple[Any, float]] = {
-        "transformers, fp32": (partial(theirs, name, torch.float32), 4),
-        "transformers, bf16": (partial(theirs, name, torch.bfloat16), 2),
-        "flatllama, bf16, eager": (partial(ours, name, "bf16", False), 2),
-        "flatllama, bf16, compiled": (partial(ours, name, "bf16", True), 2),
-        "flatllama, int8, compiled": (partial(ours, name, "int8", True), 1),
+    name = args.model
+    scratch = tempfile.TemporaryDirectory()
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = scratch.name  # so that the time to start includes all the compiling
+    contenders = {
+        "transformers, bf16": partial(theirs, name, torch.bfloat16),
+        "transformers, fp32": partial(theirs, name, torch.float32),
+        "flatllama, eager": partial(ours, name, "bf16", False),
+        "flatllama, int8, eager": partial(ours, name, "int8", False),
+        "flatllama, compiled": partial(ours, name, "bf16", True),
+        "flatllama, int8, compiled": partial(ours, name, "int8", True),
     }
     if name == "8b":
-        del entries["transformers, fp32"]
+        del contenders["transformers, fp32"]
     if args.llama_cpp:
-        f16, q8 = args.gguf or Path(scratch.name, "f16.gguf"), Path(scratch.name, "q8.gguf")
+        f16 = args.gguf or Path(scratch.name, "f16.gguf")
+        q8 = Path(scratch.name, "q8.gguf")
         if not args.gguf:
             write_gguf(name, f16)
         subprocess.run([args.llama_cpp / "llama-quantize", f16, q8, "Q8_0"], capture_output=True, check=True)
-        entries["llama.cpp, F16"] = partial(llama_cpp, args.llama_cpp, f16), 2
-        entries["llama.cpp, Q8_0"] = partial(llama_cpp, args.llama_cpp, q8), 8.5 / 8
-    results = race({key: entry[0] for key, entry in entries.items()} | {"memory": bandwidth}, rounds=3, seconds=1)
-    memory, weights = (
-        results.pop("memory").rate,
-        7.5e9 if name == "8b" else sum(p.numel() for p in our_model(name, "bf16").parameters()),
-    )
+        contenders["llama.cpp, Q8_0"] = partial(llama_cpp, args.llama_cpp, q8)
+    results = race(contenders, rounds=3, seconds=1)
     best = max((r for key, r in results.items() if key.startswith("transformers")), key=lambda r: r.rate)
-    table(
-        ["decoding", "tokens/s", "ratio", f"of {memory / 1e9:.0f} GB/s"],
-        *(
-            [key, f"{r.rate:.1f}", f"{r.times(best):.2f}", f"{r.rate * weights * entries[key][1] / memory:.0%}"]
-            for key, r in results.items()
-        ),
-    )
+    rows = [[key, f"{r.rate:.1f}", f"{r.times(best):.2f}", f"{r.warm_up_s:.0f}"] for key, r in results.items()]
+    table(["decoding", "tokens/s", "against the faster transformers", "start and first answer, s"], *rows)
+    if args.llama_cpp:
+        print(
+            f"int8, compiled, against Q8_0: {results['flatllama, int8, compiled'].times(results['llama.cpp, Q8_0']):.2f}"
+        )
     if args.only_decoding:
         return
     long = list(range(1000, 1512))
     fastest = torch.bfloat16 if DEVICE.type == "cuda" else torch.float32
-    results = race(
-        {
-            "transformers": partial(theirs, name, fastest, long, 1),
-            "flatllama": partial(ours, name, "bf16", False, long, 1),
-        },
-        rounds=3,
-    )
+    readers = {
+        "transformers": partial(theirs, name, fastest, long, 1),
+        "flatllama": partial(ours, name, "bf16", False, long, 1),
+    }
     table(
-        ["prefill of 512", "tokens/s"],
-        *([key, f"{512 * statistics.median(r.rates):,.0f}"] for key, r in results.items()),
+        ["a prompt of 512", "tokens/s"], *([key, f"{512 * r.rate:,.0f}"] for key, r in race(readers, rounds=3).items())
     )
-    for label, compiled in (
-        () if name == "8b" else (("eager", "false"), ("compiled, cold cache", "true"), ("compiled, warm cache", "true"))
-    ):
-        print(f"generate.py, {label}: {whole_command(name, '--compile', compiled, cache=scratch.name)}")
 
 
 if __name__ == "__main__":

@@ -1,7 +1,8 @@
-"""LoRA beside PEFT, and private LoRA beside Opacus: python benchmarks/finetune.py gsm8k_train.jsonl
+"""LoRA beside PEFT, and private LoRA beside Opacus: python benchmarks/finetune.py gsm8k_train.jsonl [plain|private]
 
-Every contender takes the same batches, on SmolLM2-135M-Instruct with rank 8 on all seven projections. The private
-race has smaller batches, so that its three contenders fit in memory together.
+Ours is configs/lora.toml on that file: SmolLM2-135M-Instruct with rank 8 on all seven projections, in batches of 4.
+Every contender takes the same batches. PEFT takes one example at a time, so it computes no padding; Opacus needs its
+batches padded, and so does our private step.
 """
 
 import sys
@@ -15,35 +16,38 @@ import torch.nn.functional as F
 from harness import DEVICE, Work, our_run, race, table
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-SETTINGS = {
-    "model.init": MODEL, "data.prompt_field": "question", "data.response_field": "answer", "data.seq_len": 512,
-    "data.val_fraction": 0, "lora.rank": 8, "optim.lr": 1e-4,
-}  # fmt: skip
+SETTINGS = {"config": "lora", "data.prompt_field": "question", "data.response_field": "answer", "data.val_fraction": 0}
+SIZE = 4
 
 
-def rows_of_step(step: int, size: int) -> list[int]:
-    return list(range(size * step, size * (step + 1)))
+def rows_of_step(step: int) -> list[int]:
+    return list(range(SIZE * step, SIZE * (step + 1)))
 
 
-def ours(path: str, size: int, settings: dict[str, Any]) -> Work:
+def ours(path: str, settings: dict[str, Any]) -> Work:
     import train
+    from data import micro_batches
 
-    run, steps = our_run(SETTINGS | {"data.train": path, "train.batch_size": size} | settings), count(1)
+    run = our_run(SETTINGS | {"data.train": path} | settings)
     take_step = train.choose_step(run)
+    steps = count(1)
 
     def work() -> int:
-        rows = rows_of_step(step := next(steps), size)
-        take_step(train.Batch(step, [list(rows)], *run.train_data.count(rows)))
+        step = next(steps)
+        rows = rows_of_step(step)
+        parts = micro_batches(rows, run.config.train.micro_batch_size, rank=0, world=1)
+        take_step(train.Batch(step, parts, *run.train_data.count(rows)))
         return len(rows)
 
     return work
 
 
-def theirs(path: str, size: int, private: bool) -> Work:
+def theirs(path: str, private: bool) -> Work:
     import opacus
     import peft
     import transformers
 
+    import hardware
     from config import PROJECTIONS
     from convert_weights import open_weights
     from examples import load_examples
@@ -56,36 +60,46 @@ def theirs(path: str, size: int, private: bool) -> Work:
     if private:
         model = opacus.GradSampleModule(model)
         optimizer = opacus.optimizers.DPOptimizer(
-            optimizer, noise_multiplier=1, max_grad_norm=1, expected_batch_size=size
+            optimizer, noise_multiplier=1, max_grad_norm=1, expected_batch_size=SIZE
         )
 
     def work() -> int:
-        rows = rows_of_step(next(steps), size)
-        inputs, targets = (torch.from_numpy(array).to(DEVICE) for array in data.batch(rows))
-        # Padding is on the right, so causal attention needs no mask, and keeps its fastest kernel.
-        F.cross_entropy(model(input_ids=inputs).logits.flatten(0, 1), targets.flatten()).backward()
+        rows = rows_of_step(next(steps))
+        for part in [rows] if private else [[row] for row in rows]:
+            inputs, targets = (torch.from_numpy(array).to(DEVICE) for array in data.batch(part))
+            # Padding is on the right, so causal attention needs no mask, and keeps its fastest kernel.
+            with torch.autocast(DEVICE.type, torch.bfloat16, enabled=hardware.has_fast_bf16(DEVICE)):
+                logits = model(input_ids=inputs).logits.flatten(0, 1)
+                (F.cross_entropy(logits, targets.flatten(), reduction="sum") / data.count(rows)[1]).backward()
         optimizer.step()
         optimizer.zero_grad()
-        return len(inputs)
+        return len(rows)
 
     return work
 
 
-def main(path: str) -> None:
-    plain = {"transformers with PEFT": partial(theirs, path, 8, False), "flatllama": partial(ours, path, 8, {})}
-    private = {
-        "PEFT with Opacus": partial(theirs, path, 4, True),
-        "flatllama, private": partial(ours, path, 4, {"privacy.noise_multiplier": 1}),
-        "flatllama, unpacked and not private": partial(ours, path, 4, {"data.pack": False}),
+def main(path: str, *chosen: str) -> None:
+    eager = {"train.compile": False}
+    races = {
+        "plain": {
+            "PEFT, eager": partial(theirs, path, False),
+            "flatllama, eager": partial(ours, path, eager),
+            "flatllama, compiled": partial(ours, path, {}),
+        },
+        "private": {
+            "PEFT with Opacus, eager": partial(theirs, path, True),
+            "flatllama, private, eager": partial(ours, path, eager | {"privacy.noise_multiplier": 1}),
+        },
     }
-    for contenders in (plain, private):
-        results = race(contenders, rounds=3, seconds=0)
-        rows = (
-            [name, f"{r.rate:.3f}", f"{r.memory_mb:,.0f}", *(f"{r.times(other):.2f}" for other in results.values())]
-            for name, r in results.items()
-        )
-        table(["", "examples/s", "peak MB", *(f"against {name}" for name in results)], *rows)
+    for name in chosen or races:
+        results = race(races[name], rounds=3, seconds=0)
+        peer = next(iter(results.values()))
+        rows = [
+            [key, f"{r.rate:.3f}", f"{r.times(peer):.2f}", f"{r.memory_mb:,.0f}", f"{r.warm_up_s:.0f}"]
+            for key, r in results.items()
+        ]
+        table(["", "examples/s", "ratio", "peak MB", "start and first step, s"], *rows)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(*sys.argv[1:])

@@ -10,13 +10,12 @@ from harness import ROOT, flags, our_training, race, table
 from train_speed import our_settings, transformers_training
 
 SAVERS = {
-    "flatllama: chunked loss": {},
+    "flatllama, eager": {"train.compile": False},
     "+ activation checkpointing": {"train.activation_checkpointing": True},
     "+ 8-bit AdamW": {"optim.name": "adamw8bit"},
     "+ step in backward": {"optim.in_backward": True},
     "+ bf16 weights": {"train.dtype": "bf16"},
-    "+ int8_mixed": {"quant.mode": "int8_mixed"},
-    "int8_weights in its place": {"quant.mode": "int8_weights"},
+    "+ int8 weights": {"quant.mode": "int8_weights"},
 }
 
 
@@ -27,25 +26,21 @@ def predicted(settings: dict[str, Any]) -> float:
 
 
 def main() -> None:
-    rows, settings = {}, our_settings("135m-4")
+    rows = {}
+    settings = our_settings("135m")
     for name, change in SAVERS.items():
-        rows[name] = settings = settings | change
-    peer = "transformers, fp32 AdamW"
-    contenders = {name: partial(our_training, settings) for name, settings in rows.items()}
-    results = race({peer: partial(transformers_training, "135m-4", compiled=False)} | contenders, rounds=2)
-    table(
-        ["4 × 512 tokens", "peak MB", "ratio", "dry run, MB", "tokens/s"],
-        *(
-            [
-                name,
-                f"{r.memory_mb:,.0f}",
-                f"{r.memory_mb / results[peer].memory_mb:.2f}",
-                f"{(mb := predicted(rows[name])):,.0f} ({mb / r.memory_mb - 1:+.0%})" if name in rows else "",
-                f"{r.rate:,.0f}",
-            ]
-            for name, r in results.items()
-        ),
-    )
+        settings = settings | change
+        rows[name] = settings
+    peer = "transformers, with bf16, checkpointing and 8-bit AdamW"
+    contenders = {peer: partial(transformers_training, "135m", compiled=False, savers=True)}
+    contenders |= {name: partial(our_training, settings) for name, settings in rows.items()}
+    results = race(contenders, rounds=1, seconds=0)  # the second step has the optimizer's state from its start
+    lines = []
+    for name, r in results.items():
+        planned = f"{predicted(rows[name]) / r.memory_mb - 1:+.0%}" if name in rows else ""
+        ratio = r.memory_mb / results[peer].memory_mb
+        lines.append([name, f"{r.memory_mb:,.0f}", f"{ratio:.2f}", planned, f"{r.rate:,.0f}"])
+    table(["2 × 512 tokens", "peak MB", "ratio", "the dry run's error", "tokens/s"], *lines)
 
 
 if __name__ == "__main__":

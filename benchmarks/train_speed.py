@@ -1,6 +1,8 @@
 """Training speed and peak memory beside transformers: python benchmarks/train_speed.py [SHAPE...]"""
 
+import os
 import sys
+import tempfile
 from dataclasses import replace
 from functools import partial
 
@@ -13,12 +15,12 @@ SHAPES = {
     "tiny": ("tiny", 512, 4, 64),
     "small": ("mini", 8192, 8, 256),
     "135m": ("smollm2-135m", 49152, 2, 512),
-    "135m-4": ("smollm2-135m", 49152, 4, 512),
     "1b": ("llama3.2-1b", 128256, 4, 2048),
 }
 
 
-def transformers_training(shape: str, compiled: bool, int8: bool = False) -> Work:
+def transformers_training(shape: str, compiled: bool, int8: bool = False, savers: bool = False) -> Work:
+    """`savers` are those that transformers offers: bf16 weights, gradient checkpointing and 8-bit AdamW."""
     import transformers
 
     import hardware
@@ -27,13 +29,20 @@ def transformers_training(shape: str, compiled: bool, int8: bool = False) -> Wor
 
     preset, vocab, batch, length = SHAPES[shape]
     settings = config_to_json(replace(PRESETS[preset], vocab_size=vocab))
-    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**settings, use_cache=False)).to(DEVICE)
+    dtype = torch.bfloat16 if savers else torch.float32
+    their_config = transformers.LlamaConfig(**settings, use_cache=False)
+    model = transformers.AutoModelForCausalLM.from_config(their_config, dtype=dtype).to(DEVICE)
     if int8:
         from torchao import quantize_
         from torchao.prototype.quantized_training import Int8MixedPrecisionTrainingConfig
 
         quantize_(model.model.layers, Int8MixedPrecisionTrainingConfig(module_swap=True))
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
+    if savers:
+        import bitsandbytes
+
+        model.train().gradient_checkpointing_enable()
+        optimizer = bitsandbytes.optim.AdamW8bit(model.parameters(), lr=1e-4)
     forward = torch.compile(model) if compiled else model
     if DEVICE.type == "cuda":
         torch.set_float32_matmul_precision("high")
@@ -57,62 +66,26 @@ def our_settings(shape: str) -> dict[str, object]:
 
 
 def main() -> None:
-    import hardware
-    from model import PRESETS, Llama
-
-    for shape in sys.argv[1:] or (["1b"] if DEVICE.type == "cuda" else ["small", "135m"]):
-        preset, vocab, batch, length = SHAPES[shape]
-        results = race(
-            {
-                "transformers, eager": partial(transformers_training, shape, compiled=False),
-                "transformers, compiled": partial(transformers_training, shape, compiled=True),
-                "flatllama": partial(our_training, our_settings(shape)),
-            }
-            | (
-                {}
-                if shape == "small"
-                else {
-                    "flatllama, int8_mixed": partial(our_training, our_settings(shape) | {"quant.mode": "int8_mixed"})
-                }
-            )
-            | (
-                {"transformers, compiled, torchao int8": partial(transformers_training, shape, True, int8=True)}
-                if DEVICE.type == "cuda"
-                else {}
-            )
-        )
-        with torch.device("meta"):
-            flops = Llama(replace(PRESETS[preset], vocab_size=vocab)).flops_per_token(length)
-        peak = max(hardware.peak_flops(DEVICE, hardware.training_dtypes("auto", DEVICE)[1]) for _ in range(5))
-        peers = [
-            result for name, result in results.items() if name in ("transformers, eager", "transformers, compiled")
+    scratch = tempfile.TemporaryDirectory()
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = scratch.name  # so that the time to start includes all the compiling
+    for shape in sys.argv[1:] or (["1b"] if DEVICE.type == "cuda" else ["135m"]):
+        preset, _, batch, length = SHAPES[shape]
+        contenders = {
+            "transformers, eager": partial(transformers_training, shape, compiled=False),
+            "transformers, compiled": partial(transformers_training, shape, compiled=True),
+            "flatllama": partial(our_training, our_settings(shape)),
+            "flatllama, int8_mixed": partial(our_training, our_settings(shape) | {"quant.mode": "int8_mixed"}),
+        }
+        if DEVICE.type == "cuda":
+            contenders["transformers, compiled, torchao int8"] = partial(transformers_training, shape, True, int8=True)
+        results = race(contenders, rounds=3)
+        peer = results["transformers, compiled"]
+        rows = [
+            [name, f"{r.rate:,.0f}", f"{r.times(peer):.2f}", f"{r.memory_mb:,.0f}", f"{r.warm_up_s:.0f}"]
+            for name, r in results.items()
         ]
-        fastest, leanest = max(peers, key=lambda r: r.rate), min(r.memory_mb for r in peers)
-        table(
-            [
-                f"{preset}, {batch} × {length}",
-                "tokens/s",
-                "ratio",
-                f"of {peak / 1e9:,.0f} GFLOP/s",
-                "peak MB",
-                "ratio",
-                "start, s",
-            ],
-            *(
-                [
-                    name,
-                    f"{r.rate:,.0f}",
-                    f"{r.times(fastest):.2f}",
-                    f"{r.rate * flops / peak:.0%}",
-                    f"{r.memory_mb:,.0f}",
-                    f"{r.memory_mb / leanest:.2f}",
-                    f"{r.warm_up_s:.0f}",
-                ]
-                for name, r in results.items()
-            ),
-        )
-        if int8 := results.get("flatllama, int8_mixed"):
-            print(f"int8_mixed against our own floats: {int8.times(results['flatllama']):.2f}")
+        table([f"{preset}, {batch} × {length}", "tokens/s", "ratio", "peak MB", "start and first step, s"], *rows)
+        print(f"int8_mixed against our own floats: {results['flatllama, int8_mixed'].times(results['flatllama']):.2f}")
 
 
 if __name__ == "__main__":
