@@ -331,7 +331,6 @@ def read_rows(
     columns = [*fields, *also]
     spellings = {name.strip().lower(): name for name in reversed(columns)}
 
-    @cache
     def spelt(name: str) -> str:
         return name if name in columns else spellings.get(name.strip().lower(), name)
 
@@ -518,7 +517,7 @@ def _csv_rows(
                 raise csv.Error(f"it has more cells than the header; put quotes around a text that holds {delimiter!r}")
             elif delimiter == "\t" and '"' not in header and _quotes_may_be_text(record, len(names)):
                 raise csv.Error("a quote opens a cell, and may be markup or text; save it as JSONL or with commas")
-            elif cells and spelt(cells[0].strip('\ufeff" ')) == names[0] and _is_header(cells, names):
+            elif _is_header(cells, names):
                 yield where, {}
             elif cells:
                 yield where, dict(zip(names, cells + [""] * len(names), strict=False))
@@ -529,7 +528,10 @@ def _csv_rows(
 
 
 def _is_header(cells: list[str], names: list[str]) -> bool:
-    return [cell.strip('\ufeff" ').lower() for cell in cells] == [name.strip().lower() for name in names]
+    pairs = zip(cells, names, strict=False)
+    return len(cells) == len(names) and all(
+        cell.strip('\ufeff" ').lower() == name.strip().lower() for cell, name in pairs
+    )
 
 
 def _quotes_may_be_text(record: list[str], columns: int) -> bool:

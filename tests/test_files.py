@@ -66,6 +66,16 @@ def test_a_table_gives_back_the_cells_that_the_csv_module_wrote(tmp_path, delimi
     assert [list(row.values()) for row in rows_of(tmp_path / "table", text.getvalue())] == cells
 
 
+def test_reading_a_table_keeps_none_of_its_rows(tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "BLOCK", 2**12)
+    (tmp_path / "a.csv").write_text("text,id\n" + "".join(f"{i:01000},{i}\n" for i in range(2000)))
+    tracemalloc.start()
+    count = sum(1 for _ in read_rows(tmp_path / "a.csv", ["text"]))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert count == 2000 and peak < 500_000
+
+
 def test_spaces_after_commas_are_layout_if_the_header_has_them(tmp_path):
     assert rows_of(tmp_path / "a.csv", 'prompt, completion\na, "b, c"') == [{"prompt": "a", "completion": "b, c"}]
 
