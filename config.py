@@ -112,6 +112,9 @@ def _from_file(path: Path) -> Config:
         for i, source in enumerate(sources):
             if not os.path.exists(source) and os.path.isfile(path.parent / source):
                 sources[i] = str(path.parent / source)
+    template = config.data.chat_template
+    if template and not os.path.exists(template) and os.path.isfile(path.parent / template):
+        config.data.chat_template = str(path.parent / template)
     if _is_in_moved_run(path, config):
         config.train.out_dir = str(path.parent)
     return config

@@ -68,7 +68,9 @@ class DataSettings:
     train: list[str] = key([], "files, folders or globs; @stdlib is Python's own sources and help")
     val: list[str] = key([], "a separate validation set")
     val_fraction: float | None = key(None, "hold out this much of the end of train; 0.05 if there is no val", below=1)
-    tokenizer: str | None = key(None, "bytes, a tokenizer file or a folder; that of model.init, or else bytes")
+    tokenizer: str | None = key(
+        None, "bytes, a tokenizer file, a folder or a hub name; that of model.init, or else bytes"
+    )
     seq_len: int = key(256, "tokens in a sequence", least=1)
     shuffle: bool = key(True, "a fresh order in each epoch, or else file order")
     text_field: str = key("text", "the field of a JSON or Parquet row that holds the text")

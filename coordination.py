@@ -118,8 +118,9 @@ def watching_for_stalls(folder: Path, seconds: float, progress: Callable[[], int
 
 def _whereabouts(thread: int) -> str:
     """The innermost line of ours that the thread is in."""
+    files = set(Path(__file__).resolve().parent.glob("*.py"))
     stack = traceback.extract_stack(sys._current_frames()[thread])
-    ours = [frame for frame in stack if Path(frame.filename).parent.resolve() == Path(__file__).parent.resolve()]
+    ours = [frame for frame in stack if Path(frame.filename).resolve() in files]
     frame = (ours or stack)[-1]
     return f"in {frame.name} ({Path(frame.filename).name}:{frame.lineno})"
 

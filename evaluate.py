@@ -136,7 +136,7 @@ def main() -> None:
         found = survey(args.data, reading)
         check_reading(reading, [found], ", ".join(args.data))
 
-        model, tokenizer = load_model(args.model, args.dtype, args.device, args.quant)
+        model, tokenizer = load_model(args.model, args.dtype, args.device, args.quant, args.base)
         if args.special_tokens:
             tokenizer.allow(args.special_tokens)
         context = model.config.max_seq_len

@@ -176,8 +176,8 @@ class _Encoder:
         if isinstance(meaning, list):
             try:
                 ids, spoken = tokenizer.encode_chat(meaning)
-            except Refused:
-                raise LeftOut("refused by the chat template") from None
+            except Refused as error:  # a template's own words might quote a private row
+                raise LeftOut("refused by the chat template" if self.reading.is_private else f"where {error}") from None
             report.controls.update(tokenizer.count_controls("\n".join(turn["content"] for turn in meaning)))
             return np.array(ids), np.where(spoken, ids, IGNORE)
         if isinstance(meaning, str):

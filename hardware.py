@@ -253,14 +253,19 @@ class World:
 
     @contextmanager
     def joined(self) -> Iterator[None]:
-        """As `connected`, and each of STOP_SIGNALS becomes a request to stop after the step."""
+        with self.connected(), self.catching_signals():
+            yield
+
+    @contextmanager
+    def catching_signals(self) -> Iterator[None]:
+        """Each of STOP_SIGNALS becomes a request to stop after the step."""
 
         def on_signal(number: int, _: object) -> None:
             if self.signal_seen > 0 and number == signal.SIGINT and self.size == 1:
                 raise KeyboardInterrupt  # a second Ctrl-C does not wait
             self.signal_seen = number
 
-        with self.connected(), ExitStack() as stack:
+        with ExitStack() as stack:
             for number in STOP_SIGNALS:
                 is_nohup = number.name == "SIGHUP" and signal.getsignal(number) == signal.SIG_IGN
                 if not is_nohup and threading.current_thread() is threading.main_thread():

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 IGNORE = -100  # a target that does not count
-LOGITS_PER_CHUNK = {"cpu": 2**24, "cuda": 2**28}  # enough rows for the matmuls to run at full speed
+LOGITS_PER_CHUNK = {"cpu": 2**24, "cuda": 2**28}  # enough tokens for the matmuls to run at full speed
 
 
 def summed_cross_entropy(
@@ -30,9 +30,9 @@ def summed_cross_entropy(
 ) -> Tensor:
     """F.cross_entropy(hidden @ weight.T, targets, reduction="sum"), for hidden states of shape (..., dim).
 
-    `draws` is for Sophia: with one uniform number for each target, samples from the model's own softmax stand in for
-    the targets. `compiler`, such as torch.compile, is used on a GPU. `counted` lists the flat indices of the targets
-    that are not IGNORE, so that the others can be skipped: a GPU would have to stop to find them.
+    `draws` is for the Sophia optimizer: given a uniform number for each target, samples from the model's own softmax
+    stand in for the targets. `compiler`, such as torch.compile, is used on a GPU. `counted` lists the flat indices of
+    the targets that are not IGNORE, so that the others can be skipped: a GPU would have to stop to find them.
     """
     hidden = hidden.flatten(0, -2)  # (tokens, dim)
     targets = targets.flatten()
@@ -61,20 +61,20 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
         if hasattr(weight, "floats"):  # an int8 head, in scoring
             weight = weight.floats()
         weight = weight.to(hidden.dtype)
-        rows = max(1, LOGITS_PER_CHUNK.get(hidden.device.type, 2**26) // len(weight))
+        size = max(1, LOGITS_PER_CHUNK.get(hidden.device.type, 2**26) // len(weight))
         loss = torch.zeros((), device=hidden.device)
-        for start in range(0, len(hidden), rows):
-            chunk = slice(start, start + rows)
-            logits = hidden[chunk] @ weight.T  # (rows, vocab)
+        for start in range(0, len(hidden), size):
+            chunk = slice(start, start + size)
+            logits = hidden[chunk] @ weight.T  # (chunk, vocab)
             labels = targets[chunk] if draws is None else _sample(logits, targets[chunk], draws.flatten()[chunk])
-            share, gradient = kernel(logits, labels)  # _loss_and_gradient; the gradient is (rows, vocab) too
+            share, gradient = kernel(logits, labels)  # _loss_and_gradient; the gradient is (chunk, vocab) too
             loss += share
             # The chain rule through logits = hidden @ weight.T.
             if ctx.hidden_grad is not None:
                 ctx.hidden_grad[chunk] = gradient @ weight
             if ctx.weight_grad is not None and hidden.dtype == torch.float32:
                 ctx.weight_grad.addmm_(gradient.T, hidden[chunk])
-            elif ctx.weight_grad is not None:  # the same as a bf16 matmul, but still summed in fp32
+            elif ctx.weight_grad is not None:  # in bf16 that takes two steps, to keep the sum in fp32
                 ctx.weight_grad += gradient.T @ hidden[chunk]
             del logits, gradient  # before the next chunk's are made
         return loss
@@ -89,7 +89,7 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
 
 def _loss_and_gradient(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
     """-Σ log p[target], and its gradient p - onehot(target), for p = softmax(logits). It may overwrite the logits."""
-    counts = (targets != IGNORE)[:, None]  # (rows, 1)
+    counts = (targets != IGNORE)[:, None]  # (chunk, 1)
     index = targets.clamp(min=0)[:, None]
     log_p = logits.float()
     torch.log_softmax(log_p, -1, out=log_p)

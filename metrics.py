@@ -72,7 +72,11 @@ class Metrics(ExitStack):
             project=project, name=folder.name, dir=folder, config=settings, id=id_file.read_text(), resume="allow"
         )
         run.define_metric("*", step_metric="step")  # on its own axis, wandb drops the steps that a resume repeats
-        self.push(lambda error, *_: run.finish(exit_code=0 if error in (None, SystemExit) else 1))
+
+        def finish(error: type[BaseException] | None, *_: object) -> None:
+            run.finish(exit_code=0 if error in (None, SystemExit) else 1)  # SystemExit is a stop that was saved
+
+        self.push(finish)
         return run
 
     def say(self, text: str) -> None:

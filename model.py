@@ -80,7 +80,8 @@ def rope_angles(config: LlamaConfig, positions: Tensor) -> Tensor:
 
     Queries and keys both turn, so their dot product depends on how far apart they are, and not on where.
     """
-    pairs = torch.arange(0, config.head_dim, 2, dtype=torch.float32, device=positions.device)  # bf16 has no 257
+    # Always in fp32: bf16 cannot tell position 256 from 257.
+    pairs = torch.arange(0, config.head_dim, 2, dtype=torch.float32, device=positions.device)
     frequency = 1 / config.rope_theta ** (pairs / config.head_dim)
     scaling = config.rope_scaling
     if scaling:
@@ -328,7 +329,7 @@ class Packing(NamedTuple):
     """Examples differ in length. Every layer but attention takes their tokens in one row, and skips the padding."""
 
     kept: Tensor  # (tokens,): where each packed token stands in the padded rows, flattened
-    source: Tensor  # (examples, time): the packed token at each place; for padding, any
+    source: Tensor  # (examples, time): the inverse of `kept`. Padding gets any token, since no real one looks ahead
 
     @staticmethod
     def of(kept: Tensor, examples: int, time: int) -> "Packing":
@@ -422,15 +423,17 @@ class Megabyte(nn.Module):
         """
         size = self.config.patch_size
         batch, length = patches.shape
-        padding = 0 if cache is None else cache.padding * size  # (batch, 1), in bytes
-        positions = torch.arange(start, start + length, device=patches.device) - padding
+        text_start = 0 if cache is None else cache.padding * size  # (batch, 1): short prompts are padded on the left
+        positions = torch.arange(start, start + length, device=patches.device) - text_start
         x = self.global_embed(patches) + self.position_embed(positions.clamp(min=0))
         x = x.view(batch, length // size, size * self.config.dim)  # one vector for each patch
-        if cache is None or cache.length == 0:  # shift by one patch, so that no patch hears of itself
-            x = F.pad(x, (0, 0, 1, 0))
-            start = -size
-        next_start = start + size * torch.arange(1, x.shape[1] + 1, device=x.device)
-        x = torch.where((next_start == padding)[..., None], self.global_pad, x).to(self.compute_dtype)
+        # Each vector speaks about the patch after it. Nothing comes before a text's first patch, so global_pad does.
+        spoken_of = start + size * torch.arange(length // size + 1, device=x.device)  # the first byte of each patch
+        if cache is None or cache.length == 0:
+            x = F.pad(x, (0, 0, 1, 0))  # a slot for it
+        else:
+            spoken_of = spoken_of[1:]
+        x = torch.where((spoken_of == text_start)[..., None], self.global_pad, x).to(self.compute_dtype)
         x = self.global_model.transform(x, cache)
         return self.slice_proj(x.reshape(batch, -1, self.config.dim))
 
@@ -448,14 +451,18 @@ class Megabyte(nn.Module):
         return self.local_model.transform(x.flatten(0, 1)).reshape(len(x), -1, self.config.local_dim)
 
     def extend(self, new: Tensor, cache: PatchCache) -> Tensor:
-        """For generation: the hidden states of `new` bytes. The global model runs only if they close a patch."""
+        """For generation: the hidden states of `new` bytes.
+
+        Both caches work as Llama's does. The global model's grows only when the new bytes fill a patch, and the local
+        model's is then emptied, since it sees one patch at a time.
+        """
         size = self.config.patch_size
         count = new.shape[1]
         tokens = torch.cat([cache.open_patch, new], dim=1)
-        rest = tokens.shape[1] % size  # the bytes of the patch that stays open
-        closed = tokens.shape[1] - rest
+        rest = tokens.shape[1] % size  # so many bytes are left over, and begin the next patch
+        closed = tokens.shape[1] - rest  # and so many make whole patches
         slices = cache.slices
-        cached = cache.length % size + 1  # the open patch's slots that the local model has seen
+        cached = 1 + cache.length % size  # what the local model has seen: local_pad, and the open patch's bytes
         if closed or cache.length == 0:
             later = self.global_slices(tokens[:, :closed], cache.length // size * size, cache.global_cache)
             slices = torch.cat([slices, later], dim=1) if cache.length else later
@@ -539,7 +546,7 @@ def suit_kernel(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> tuple[T
         # The heads that share a KV head pose as a short sequence, so that the cache is read once.
         return q.reshape(batch, kv_heads, -1, head_dim), k, v
     if heads > kv_heads and not q.is_cpu and (mask is not None or q.dtype == torch.float32):
-        # Flash attention takes neither, and the one other kernel that never holds all the scores cannot share heads.
+        # Flash attention takes no mask and no fp32. The memory-efficient kernel does, but cannot share KV heads.
         return q, k.repeat_interleave(heads // kv_heads, dim=1), v.repeat_interleave(heads // kv_heads, dim=1)
     return q, k, v
 

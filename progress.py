@@ -77,7 +77,7 @@ class Progress:
 
     def _save(self, step: int, row: dict[str, float], health: float | None) -> None:
         """`health` is the loss of the weights that are saved, which tells whether a run can come back to them."""
-        if health is not None and health > math.log(self.run.model.config.vocab_size) + 1:  # worse than guessing
+        if health is not None and health > 0.999 * math.log(self.run.model.config.vocab_size):  # it only guesses
             health = None
         began = time.monotonic()
         facts = {key: row.get(key) for key in ("val_loss", "lr", "tokens", "seconds")}

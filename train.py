@@ -4,7 +4,11 @@
     torchrun --nproc_per_node 8 train.py --config configs/llama3-8b.toml
 
 From the top: the step, the loop, the batch and the learning rate, the set-up with FSDP, and last the steps that
-some techniques need. A rank is one of torchrun's processes, and `world` stands for all of them.
+some techniques need.
+
+A rank is one of torchrun's processes. Under FSDP the ranks split every weight between them, each keeping a shard, and
+together hold one copy of the model, or several (see `shard`). `run` holds the config, the model, the optimizer, the
+data, and the `world` of all the ranks.
 """
 
 import math
@@ -62,9 +66,9 @@ class Batch(NamedTuple):
 class MicroBatch(NamedTuple):
     inputs: Tensor  # (rows, time)
     targets: Tensor  # the token after each input, flattened; IGNORE where there is no loss
-    packing: dict[str, Tensor]  # for packed examples: tells the model which tokens are not padding
-    draws: Tensor | None  # for Sophia: a random number for each target, to sample a label in its place
-    counted: Tensor | None = None  # if some targets are IGNORE: where the others are
+    packing: dict[str, Tensor]  # for packed examples, the model's argument `kept`: which tokens are not padding
+    draws: Tensor | None  # for the Sophia optimizer: a random number for each target, to sample a label in its place
+    counted: Tensor | None = None  # if some targets are IGNORE: where the others are, so that the loss can skip those
 
 
 Step = Callable[[Batch], dict[str, float]]  # trains on a batch, and returns what to log
@@ -99,7 +103,7 @@ def summed_loss(run: Run, part: MicroBatch) -> Tensor:
 
 def update(run: Run, batch: Batch, loss: Tensor) -> dict[str, float]:
     parameters = [p for p in run.model.parameters() if p.grad is not None]
-    local_norm = torch.nn.utils.get_total_norm([local(p.grad) for p in parameters])  # of the rows that this rank holds
+    local_norm = torch.nn.utils.get_total_norm([local(p.grad) for p in parameters])  # of this rank's shards
     result = measure(run, batch, loss, local_norm)
     clip = run.config.optim.clip
     if clip and result["grad_norm"] > clip:
@@ -111,7 +115,8 @@ def update(run: Run, batch: Batch, loss: Tensor) -> dict[str, float]:
 
 def measure(run: Run, batch: Batch, loss: Tensor, local_norm: Tensor) -> dict[str, float]:
     """The loss and the gradient's norm over all ranks. Only here does an ordinary step wait for the device."""
-    copies = run.world.size // run.config.shard_count(run.world.size)  # each holds the same gradient: count it once
+    # The shards' squared norms add up to the whole one's. With several copies of the model, each is there that often.
+    copies = run.world.size // run.config.shard_count(run.world.size)
     total_loss, squared_norm = run.world.add_up(loss, local_norm.float().square() / copies)
     for name, value in (("loss", total_loss), ("gradient", squared_norm)):
         if not math.isfinite(value):
@@ -154,23 +159,26 @@ def get_batch(run: Run, step: int) -> Batch:
 
 
 def load_rows(run: Run, rows: list[int | None], step: int, sample_labels: bool = False) -> MicroBatch:
-    """Read one micro-batch, and move it to the device."""
+    """Read one micro-batch, and move it to the device. For running text, that is all: the rest is for fine-tuning."""
     to_device = run.world.to_device
-    inputs, targets = in_few_lengths(run, *run.train_data.batch(rows))  # each (rows, time)
-    kept = unpadded(targets) if run.config.data.pack else slice(None)
+    inputs, targets = pad_for_gpu(run, *run.train_data.batch(rows))  # each (rows, time)
+    packing = {}
+    kept = np.arange(targets.size)
+    if run.config.data.pack:  # the model skips the padding, so the targets must too
+        kept = unpadded(targets)
+        packing = {"kept": to_device(kept)}
     targets = targets.flatten()[kept]
-    packing = {"kept": to_device(kept)} if run.config.data.pack else {}
-    draws = to_device(label_draws(run, step, rows, inputs.shape[1]).flatten()[kept]) if sample_labels else None
     counted = to_device(np.flatnonzero(targets != IGNORE)) if IGNORE in targets else None
+    draws = to_device(label_draws(run, step, rows, inputs.shape[1]).flatten()[kept]) if sample_labels else None
     return MicroBatch(to_device(inputs), to_device(targets), packing, draws, counted)
 
 
-def in_few_lengths(run: Run, inputs: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def pad_for_gpu(run: Run, inputs: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """A GPU plans its attention anew for each new length, so pad examples to 64, 128, 192, 256, 384, 512 and so on."""
     if run.world.device.type == "cpu":
         return inputs, targets
     length = inputs.shape[1]
-    unit = max(64, 2 ** length.bit_length() // 4)
+    unit = max(64, 2 ** length.bit_length() // 4)  # a quarter of the next power of two
     padding = ((0, 0), (0, min(-length % unit, run.config.data.seq_len - length)))
     return np.pad(inputs, padding), np.pad(targets, padding, constant_values=IGNORE)
 
@@ -179,7 +187,7 @@ def in_few_lengths(run: Run, inputs: np.ndarray, targets: np.ndarray) -> tuple[n
 
 
 def set_up(config: Config, world: World, inputs: Inputs) -> Run:
-    """Each feature is a transform. Memory comes last, so that no rank ever holds more than its share."""
+    """The model is only shapes until it has been sharded, so that no rank ever holds more than its share."""
     model = empty_model(config, inputs.shape, world.device)
     compiler = choose_compiler(config, world.device, inputs, model)
     wrap_blocks(model, config.train.activation_checkpointing, compiler, has_any_length=has_examples(inputs.train))
@@ -236,13 +244,18 @@ def train(config: Config) -> Path:
     """Train, or go on. Returns the finished model's folder, or the checkpoint's if train.max_minutes ran out."""
     world = World.find(config.train.device)
     check_settings(config, world.size)
-    with lasting_stderr(), world.connected(), held(config, world), memory.advice_when_out(config, world.size):
-        inputs = leaders_first(partial(open_inputs, config))  # the tokenizer, the data and the model's shape
+    with (
+        lasting_stderr(),  # a terminal that closes does not end the run
+        world.connected(),
+        held(config, world),  # no other run may use the folder
+        memory.advice_when_out(config, world.size),
+    ):
+        inputs = leaders_first(partial(open_inputs, config))  # one rank on each node tokenizes, and the others wait
         check_ranks_agree(config, world, inputs)
-        world.tune(is_lean=config.train.activation_checkpointing)
+        world.tune(is_lean=config.train.activation_checkpointing)  # the allocator and the matmul precision
         stored_dtype, _ = dtypes_for(config, world.device)
         folder = RunFolder(config, inputs, stored_dtype)  # finds the step to go on from
-        with world.joined():  # from here on, a signal saves before it stops the run
+        with world.catching_signals():  # from here on, Ctrl-C saves before it stops the run
             if folder.step < inputs.steps:
                 memory.check_fits(config, world, inputs, folder.step)
                 run = set_up(config, world, inputs)
@@ -281,7 +294,7 @@ def in_backward_step(run: Run, gradient_norms: list[Tensor], batch: Batch) -> di
 
 
 def sophia_step(run: Run, optimizer: Sophia, step: Step, batch: Batch) -> dict[str, float]:
-    """Every so often, an extra pass on labels that the model itself samples comes before the step."""
+    """Sophia needs the loss's curvature, and estimates it every so often from labels that the model itself samples."""
     if (batch.step - 1) % run.config.optim.hessian_every == 0:
         with optimizer.estimating_hessian(batch.targets):
             backward(run, batch, sample_labels=True)
@@ -301,9 +314,10 @@ def label_draws(run: Run, step: int, rows: list[int | None], length: int) -> Ten
 
 
 def private_batch(run: Run, private: PrivateGradient, step: int) -> Batch:
-    """Nobody may know which examples a private step drew, so no seed decides. Each rank draws from its own."""
+    """Differential privacy (see privacy.py): nobody may know which examples a step drew, so no seed decides."""
     data = run.train_data
     drawn = sorted(private.sample(), key=lambda row: data.count([row]))  # like lengths share a micro-batch
+    # Each example needs its own gradient. For LoRA's small matrices, one pass can give those of several.
     size = (run.config.train.micro_batch_size or len(drawn) or 1) if run.config.has_lora else 1
     parts: list[list[int | None]] = [[*drawn[start : start + size]] for start in range(0, len(drawn), size)]
     tokens, targets = run.world.add_up(*run.world.to_device(data.count(drawn)).float())

@@ -146,9 +146,8 @@ def main() -> None:
     rows = [[key, f"{r.rate:.1f}", f"{r.times(best):.2f}", f"{r.warm_up_s:.0f}"] for key, r in results.items()]
     table(["decoding", "tokens/s", "against the faster transformers", "start and first answer, s"], *rows)
     if args.llama_cpp:
-        print(
-            f"int8, compiled, against Q8_0: {results['flatllama, int8, compiled'].times(results['llama.cpp, Q8_0']):.2f}"
-        )
+        ratio = results["flatllama, int8, compiled"].times(results["llama.cpp, Q8_0"])
+        print(f"int8, compiled, against Q8_0: {ratio:.2f}")
     if args.only_decoding:
         return
     long = list(range(1000, 1512))

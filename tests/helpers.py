@@ -94,7 +94,8 @@ def run(out_dir, data, settings=None, stop_after=None):
     original = train.get_batch
 
     def get_batch(run, step):
-        run.world.signal_seen = 15 if step == stop_after and run.world.rank == run.world.size - 1 else 0
+        if step == stop_after and run.world.rank == run.world.size - 1:
+            run.world.signal_seen = 15
         return original(run, step)
 
     train.get_batch = get_batch

@@ -33,7 +33,8 @@ def test_a_rank_that_starts_from_something_else_or_fails_is_named(tmp_path, text
 @pytest.mark.parametrize("stalled", [0, 1])
 def test_a_stalled_rank_is_named_and_the_run_goes_on_when_it_wakes(tmp_path, text_file, stalled):
     log = tmp_path / "log"
-    arguments = flags(tmp_path / "run", text_file, {"train.steps": 10**6, "train.stall_minutes": 0.02})
+    settings = {"train.steps": 10**6, "train.compile": False, "train.stall_minutes": 0.02}
+    arguments = flags(tmp_path / "run", text_file, settings)
     processes = fork("train.py", arguments, [os.devnull, log, log], ranks=2)
 
     def wait_for(has_happened):
@@ -44,6 +45,7 @@ def test_a_stalled_rank_is_named_and_the_run_goes_on_when_it_wakes(tmp_path, tex
 
     try:
         wait_for(lambda: len(rows_of(tmp_path / "run")) > 1)
+        log.write_text("")  # of a slow start-up
         os.kill(processes[stalled].pid, signal.SIGSTOP)
         wait_for(lambda: f"rank {stalled}: does not answer" in log.read_text())
         assert f"rank {1 - stalled}: in " in log.read_text()

@@ -30,11 +30,14 @@ def test_the_config_reference_says_what_config_py_does():
 
 def test_every_link_leads_to_a_file_and_a_heading():
     for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
-        for file, heading in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
+        for file, heading in re.findall(r"\]\((?!https://)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
             assert (target := page.parent / (file or page.name)).exists(), (page.name, file)
             if heading:
                 headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8").lower(), re.MULTILINE)
-                assert heading in [text.replace(" ", "-") for text in headings], (page.name, heading)
+                assert heading in [re.sub(r"[^\w -]", "", text).replace(" ", "-") for text in headings], (
+                    page.name,
+                    heading,
+                )
 
 
 def test_the_readme_maps_every_source_file():

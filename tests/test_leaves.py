@@ -16,9 +16,13 @@ GIVEN = {
 }
 
 
-@pytest.mark.parametrize("name", ["model", "tokenizer", "optim", "quant", "data", "lora", "privacy", "loss", "metrics"])
+@pytest.mark.parametrize(
+    "name", ["model", "tokenizer", "optim", "quant", "data", "lora", "privacy", "loss", "metrics", "files"]
+)
 def test_a_leaf_runs_its_example_alone_in_an_empty_folder(tmp_path, name):
     shutil.copy(ROOT / f"{name}.py", tmp_path)
+    if name == "data":
+        shutil.copy(ROOT / "files.py", tmp_path)
     docstring = ast.get_docstring(ast.parse((ROOT / f"{name}.py").read_text(encoding="utf-8")), clean=False)
     example = textwrap.dedent(re.search(r"\n\n((?:    .*\n)+)", docstring)[1])
     (tmp_path / "example.py").write_text(

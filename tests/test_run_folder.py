@@ -117,10 +117,10 @@ def test_changed_data_is_named_and_a_branch_goes_on_with_it(tmp_path):
 def test_after_a_blow_up_the_command_in_the_message_goes_back(tmp_path, text_file, val_fraction):
     settings = {"train.checkpoint_every": 1, "train.keep_checkpoints": 1, "data.val_fraction": val_fraction}
     settings |= {"schedule.name": "constant", "train.steps": 30}
-    run(tmp_path / "run", text_file, settings, stop_after=3)
+    run(tmp_path / "run", text_file, settings, stop_after=8)
     with pytest.raises(FloatingPointError, match="not finite") as caught:
         run(tmp_path / "run", text_file, settings | {"optim.lr": 1e4})
-    assert steps_in(tmp_path / "run")[-1] > 3  # blown up, and still finite
+    assert steps_in(tmp_path / "run")[-1] > 8  # blown up, and still finite
     result = type_in(str(caught.value).splitlines()[-1] + " --train.checkpoint_every 0")
     assert rows_of(result.parent)[-1]["loss"] < 5
 
@@ -148,7 +148,8 @@ def test_a_run_says_what_other_settings_and_another_length_do_to_it(tmp_path, te
 def test_another_starting_point_is_refused(tmp_path):
     data = write_examples(tmp_path / "rows.jsonl")
     base = save_model(random_llama(), tmp_path / "base")
-    settings = FROM_INIT | {"model.init": base, "lora.rank": 2, "data.seq_len": 64, "train.steps": 2}
+    settings = FROM_INIT | {"model.init": base, "lora.rank": 2, "lora.targets": "q_proj", "data.seq_len": 64}
+    settings["train.steps"] = 2
     run(tmp_path / "first", data, settings)
     run(tmp_path / "second", data, settings, stop_after=1)
     with pytest.raises(ValueError, match="the adapter to start from has changed"):

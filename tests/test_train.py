@@ -167,7 +167,7 @@ def test_a_gpu_gets_examples_in_a_few_lengths_with_the_same_targets(text_file):
     ready.world.device = torch.device("meta")
     lengths = set()
     for length in range(1, 1001):
-        inputs, targets = train.in_few_lengths(ready, np.ones((1, length), int), np.ones((1, length), int))
+        inputs, targets = train.pad_for_gpu(ready, np.ones((1, length), int), np.ones((1, length), int))
         assert inputs.shape == targets.shape and (targets != IGNORE).sum() == length
         lengths.add(inputs.shape[1])
     assert lengths == {64, 128, 192, 256, 384, 512, 768, 1000}
