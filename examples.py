@@ -177,7 +177,8 @@ class _Encoder:
             try:
                 ids, spoken = tokenizer.encode_chat(meaning)
             except Refused as error:  # a template's own words might quote a private row
-                raise LeftOut("refused by the chat template" if self.reading.is_private else f"where {error}") from None
+                reason = "" if self.reading.is_private else f" ({error})"
+                raise LeftOut(f"refused by the chat template{reason}") from None
             report.controls.update(tokenizer.count_controls("\n".join(turn["content"] for turn in meaning)))
             return np.array(ids), np.where(spoken, ids, IGNORE)
         if isinstance(meaning, str):

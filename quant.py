@@ -152,9 +152,9 @@ def _weight_gradient(grad: Tensor, x: Tensor, recipe: Recipe) -> Tensor:
 def _linear(x: Tensor, weight: Any, bias: Tensor | None = None) -> Tensor:
     """What F.linear does with a converted weight."""
     rows = x.reshape(-1, x.shape[-1])
-    is_decoding = weight.recipe.mode == "int8" and not torch.is_grad_enabled() and len(rows) <= 8
+    is_decoding = weight.recipe.mode == "int8" and not torch.is_grad_enabled() and rows.shape[0] <= 8
     out = _decode(rows, weight) if is_decoding else _Linear.apply(rows, weight)
-    out = out.to(x.dtype).reshape(*x.shape[:-1], weight.shape[0])
+    out = out.to(x.dtype).reshape(*x.shape[:-1], out.shape[1])
     return out if bias is None else out + bias
 
 
@@ -530,6 +530,11 @@ def _decode(rows: Tensor, weight: Any) -> Tensor:
         parts = weight.codes.chunk(4 if rows.is_cpu else 1)  # a core reads several streams faster than one
         return torch.cat([(finished[:, None] * part).sum(-1) for part in parts], 1) * weight.scale.T
     if rows.is_cpu and rows.shape[1] % 32 == 0:
-        ones = torch.ones(len(weight), dtype=torch.bfloat16)
+        ones = _ones(weight.codes.shape[0])  # the kernel's own scales are bf16, so ours go on afterwards
         return torch._weight_int8pack_mm(rows.bfloat16().contiguous(), weight.codes, ones) * weight.scale.T
     return _Linear.apply(rows, weight)
+
+
+@cache
+def _ones(count: int) -> Tensor:
+    return torch.ones(count, dtype=torch.bfloat16)

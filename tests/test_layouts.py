@@ -144,5 +144,6 @@ def test_csv_json_and_parquet_give_the_same_examples_and_the_same_report(tmp_pat
         examples = load_examples(tmp_path / name, load_tokenizer("bytes"), 99)
         targets = [[label for label in labels[1:] if label != IGNORE] for labels in examples.labels]
         assert targets == [[*b" b ", 256], [*b" d ", 256], [3], [*b"xy", 256]]
-        assert examples.report.left_out == {"refused by the chat template": 1, "with an empty prompt or answer": 1}
+        left_out = {reason.partition(" (")[0]: count for reason, count in examples.report.left_out.items()}
+        assert left_out == {"refused by the chat template": 1, "with an empty prompt or answer": 1}
         assert list(examples.report.unused) == ["source"]
