@@ -5,7 +5,6 @@ import shlex
 import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -124,7 +123,6 @@ class RunFolder:
             say(f"{action} after step {self.step}.")
             checkpoint.load(self.newest, run.model, run.optimizer)
         on_first_rank(self.begin)
-        self.has_trained = True
         settings = self.config.train
         logged = None if run.world.rank else self.path
         with Metrics(
@@ -165,15 +163,16 @@ class RunFolder:
         checkpoint.save(self.path, state, info, self.files, self.config.train.keep_checkpoints)
         self.newest = self.path / "checkpoints" / f"step_{step}"
         self.step = step
+        self.has_trained = True
 
     def finish(self) -> Path:
-        """Turn the last checkpoint into the result, unless the run has stopped early. Every rank calls this."""
+        """Turn the last checkpoint into the result, unless the run has stopped early. One rank does this."""
         assert self.newest
         if self.step < self.inputs.steps:
             return self.newest
         if not self.has_trained:
             self._say_nothing_was_trained()
-        on_first_rank(partial(self._export, self.newest))  # the others wait, or their torchrun might end the job
+        self._export(self.newest)
         if self.warnings:
             say(summary.banner(self.warnings))
         arguments = [str(self.path), *(["--chat"] if self.is_chat else ["--prompt", "The"])]

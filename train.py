@@ -36,7 +36,7 @@ from assemble import (
 )
 from cli import clear_errors, lasting_stderr
 from config import Config, parse
-from coordination import leaders_first
+from coordination import leaders_first, on_first_rank
 from data import IGNORE, micro_batches
 from examples import unpadded
 from hardware import World
@@ -261,7 +261,7 @@ def train(config: Config) -> Path:
                 run = set_up(config, world, inputs)
                 with folder.training(run) as metrics:  # gives the model its weights, fresh or saved
                     loop(run, folder, metrics)
-            return folder.finish()
+            return on_first_rank(folder.finish)  # exports the model, while the other ranks wait
 
 
 def main() -> None:
