@@ -309,6 +309,8 @@ class _Weight(Tensor):
             return _linear(*args, **(kwargs or {}))
         if func is F.embedding and isinstance(args[1], IntWeight):  # tied to an int8 head
             return args[1].codes[args[0]] * args[1].scale[args[0]]
+        if func is torch.autograd.grad:
+            return _gradients(*args, **kwargs)
         with torch._C.DisableTorchFunctionSubclass():
             return func(*args, **(kwargs or {}))
 
@@ -443,6 +445,16 @@ class IntWeight(_Weight):
         else:
             self.store(source.to(self.device))
         return self
+
+
+def _gradients(outputs: Any, inputs: list[Tensor], materialize_grads: bool, **options: Any) -> tuple[Any, ...]:
+    """torch.autograd.grad, with the subclass left on: a block that is recomputed in backward must round as before."""
+    edges = [torch.autograd.graph.get_gradient_edge(x) for x in inputs]
+    gradients = torch.autograd.grad(outputs, edges, **options | ({"allow_unused": True} if materialize_grads else {}))
+    if not materialize_grads:
+        return gradients
+    pairs = zip(inputs, gradients, strict=True)
+    return tuple(torch.zeros(x.shape, dtype=x.dtype, device=x.device) if grad is None else grad for x, grad in pairs)
 
 
 def _as_floats(argument: Any) -> Any:

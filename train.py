@@ -53,6 +53,7 @@ from sources import has_examples, step_rows
 
 # isort: split
 from assemble import COMPILE_PAYS_FROM, initialize, keep_only_products  # noqa: F401  (scripts import these from here)
+from inputs import planned_shape  # noqa: F401
 from summary import inference, sample, validate  # noqa: F401
 
 

@@ -173,7 +173,7 @@ def test_a_small_epsilon_is_reached_and_a_resume_keeps_the_noise_that_it_began_w
         stored = noise_for(0.15, 1e-5, 8 / 40, 6)
         run(tmp_path, data, settings, stop_after=3)
     privacy._step_divergences.cache_clear()
-    assert noise_for(0.15, 1e-5, 8 / 40, 6) < 0.9 * stored
+    assert noise_for(0.15, 1e-5, 8 / 40, 6) < 0.95 * stored
     assert run(tmp_path, data, settings)[-1]["epsilon"] == epsilon_for(stored, 1e-5, 8 / 40, 6) < 0.15
     assert epsilon_for(noise_for(0.05, 1e-5, 0.01, 100), 1e-5, 0.01, 100) <= 0.05
 

@@ -293,3 +293,15 @@ def test_replicas_keep_their_scales(tmp_path, text_file):
     for mode, settings in cases.items():
         alone = run(tmp_path / f"{mode}-alone", text_file, settings)
         assert column(rows_of(tmp_path / mode)) == pytest.approx(column(alone), abs=2e-3), mode
+
+
+@pytest.mark.parametrize("mode", ["int8_mixed", "int8_weights", "bitnet"])
+def test_autograd_grad_through_a_recomputed_layer_gives_the_gradient_of_backward(mode):
+    """A private run takes each example's gradient so."""
+    model = torch.nn.Sequential(torch.nn.Linear(32, 32), torch.nn.Tanh(), torch.nn.Linear(32, 8))
+    quant.convert(model, mode)
+    x = torch.randn(4, 32)
+    model(x).square().sum().backward()
+    loss = torch.utils.checkpoint.checkpoint(model, x, use_reentrant=False).square().sum()
+    gradients = torch.autograd.grad(loss, list(model.parameters()), materialize_grads=True)
+    torch.testing.assert_close(list(gradients), [p.grad for p in model.parameters()], atol=0, rtol=0)

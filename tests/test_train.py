@@ -5,13 +5,13 @@ import random
 import signal
 import subprocess
 import time
+from collections import Counter
 
 import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from torch.distributed.tensor.debug import CommDebugMode
 
 import train
 from data import IGNORE
@@ -180,13 +180,13 @@ def test_hsdp_reduces_across_its_copies_once_a_step(text_file):
     try:
         settings = {"train.shard_size": 2, "train.batch_size": 16, "train.micro_batch_size": 1}
         ready = set_up(text_file, settings, train.World(torch.device("cpu"), 0, 4))
-        with CommDebugMode() as counter:
+        with torch.profiler.profile() as profile:
             train.backward(ready, train.get_batch(ready, 1))
     finally:
         dist.destroy_process_group()
-    counts = {str(operator): count for operator, count in counter.get_comm_counts().items()}
-    assert counts["c10d.allreduce_"] == 3  # two blocks and the rest
-    assert counts["c10d._reduce_scatter_base_"] == 3 * 4
+    counts = Counter(event.name for event in profile.events())
+    assert counts["c10d::allreduce_"] == 3  # two blocks and the rest
+    assert counts["c10d::_reduce_scatter_base_"] == 3 * 4
 
 
 def test_mixed_precision_stays_close_to_fp32(tmp_path, text_file):
