@@ -146,7 +146,7 @@ def _conversation(row: Row, layout: Layout, unused: list[str]) -> list[Row]:
     if questions:
         questions[0]["content"] = "\n\n".join(text for text in [questions[0]["content"], *passages] if text)
     has_answer = any(turn["role"] == "assistant" and turn["content"].strip() for turn in turns)
-    if not has_answer or not all(turn["content"].strip() for turn in questions) or (passages and not questions):
+    if not has_answer or not all(turn["content"] for turn in questions) or (passages and not questions):
         raise LeftOut("with an empty prompt or answer")
     opening = turns[:1] if turns[0]["role"] == "system" else []
     system = [_turn("system", _text(row, key)) for key in SYSTEM if key in row and key not in layout]
