@@ -49,6 +49,9 @@ def choose_device(name: str = "auto") -> torch.device:
     index = int(os.environ.get("LOCAL_RANK", 0))
     if index >= torch.cuda.device_count():
         raise ValueError(f"there are more processes than GPUs; set --nproc_per_node {torch.cuda.device_count()}")
+    # Segments that can grow leave fewer holes between tensors. torch reads this once, when it first touches the GPU.
+    if "PYTORCH_ALLOC_CONF" not in os.environ:
+        os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
     return torch.device("cuda", index)
 
 
@@ -208,8 +211,6 @@ class World:
         _freeze_imports()
         logging.getLogger("torch._higher_order_ops.wrap").setLevel(logging.ERROR)  # advice meant for a model's author
         if self.device.type == "cuda":
-            if "PYTORCH_ALLOC_CONF" not in os.environ:  # segments that can grow leave fewer holes between tensors
-                os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
             torch.cuda.set_device(self.device)
             torch.set_float32_matmul_precision("high")  # TF32
         else:

@@ -9,6 +9,7 @@ import config
 import memory
 import train
 from inputs import planned_shape
+from loss import summed_cross_entropy
 from model import Places
 
 from helpers import ROOT, flags, run, set_up
@@ -110,3 +111,16 @@ def test_a_doubtful_fit_is_warned_of_and_a_disk_without_room_for_one_checkpoint_
     monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=10**5))
     with pytest.raises(OSError, match="a checkpoint takes"):
         run(tmp_path / "b", text_file)
+
+
+@pytest.mark.parametrize("extra", ["--model.arch=megabyte", "--train.dtype=fp32", "--quant.mode=int8_mixed"])
+def test_the_branches_that_only_a_gpu_takes_compile_in_one_graph(extra):
+    """The meta device takes them too, with shapes and no values."""
+    settings = config.parse(f"--data.train=x --model.n_layers=1 --train.dtype=mixed {extra}".split())
+    config.resolve(settings, 1)
+    model = train.empty_model(settings, planned_shape(settings), torch.device("cuda"))
+    torch.compiler.reset()
+    train.wrap_blocks(model, False, partial(torch.compile, backend="aot_eager", fullgraph=True), False)
+    tokens = torch.zeros(2, 21, dtype=torch.long, device="meta")
+    model(tokens, head=partial(summed_cross_entropy, targets=tokens)).backward()
+    assert all(p.grad.shape == p.shape for p in model.parameters())
