@@ -1,7 +1,8 @@
 """Time to a given loss, beside a peer's command: python benchmarks/speedrun.py tinyshakespeare.txt PEER_DIR COMMAND...
 
 The peer's COMMAND runs in PEER_DIR, where you have prepared its data. Each time is that of a whole process. Ours
-starts with an empty token cache and compiler cache, and ends with its model exported.
+starts with an empty token cache and compiler cache, and ends with its model exported. ROUNDS in the environment
+sets the number of seeds, which is 3 by default.
 """
 
 import os
@@ -33,8 +34,9 @@ def ours(name: str, data: Path, seed: int) -> tuple[float, float]:
 
 
 def main(data: str, peer_folder: str, *peer_command: str) -> None:
-    names, rows = ["shakespeare", "shakespeare-long"], []
-    for seed in range(3):
+    names = ["shakespeare", "shakespeare-long"]
+    rows = []
+    for seed in range(int(os.environ.get("ROUNDS", 3))):
         results = [ours(name, Path(data), seed) for name in names]
         print("ours:", results, flush=True)
         peer_seconds, output = timed(list(peer_command), cwd=peer_folder)
