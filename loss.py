@@ -30,6 +30,8 @@ def summed_cross_entropy(
 ) -> Tensor:
     """F.cross_entropy(hidden @ weight.T, targets, reduction="sum"), for hidden states of shape (..., dim).
 
+    It can be backpropagated once, and has no second derivative.
+
     `draws` is for the Sophia optimizer: given a uniform number for each target, samples from the model's own softmax
     stand in for the targets. `compiler`, such as torch.compile, is used on a GPU. `counted` lists the flat indices of
     the targets that are not IGNORE, so that the others can be skipped: a GPU would have to stop to find them.
@@ -80,6 +82,7 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
         return loss
 
     @staticmethod
+    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
         """The gradients are ready. They lack only `scale`, whatever the loss was multiplied by since."""
         gradients = [None if grad is None else grad.mul_(scale) for grad in (ctx.hidden_grad, ctx.weight_grad)]
@@ -90,7 +93,7 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
 def _loss_and_gradient(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
     """-Σ log p[target], and its gradient p - onehot(target), for p = softmax(logits). It may overwrite the logits."""
     counts = (targets != IGNORE)[:, None]  # (chunk, 1)
-    index = targets.clamp(min=0)[:, None]
+    index = targets[:, None].where(counts, 0)  # any other negative target is an error, as it is in torch
     log_p = logits.float()
     torch.log_softmax(log_p, -1, out=log_p)
     log_p_target = log_p.gather(1, index).where(counts, 0)

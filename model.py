@@ -280,7 +280,7 @@ def initial_weight(model: "Model", name: str, seed: int, device: torch.device, o
 
 @torch.no_grad()
 def init_weights(model: "Model", seed: int | None = None) -> None:
-    """Give the model fresh weights: those of a run with this train.seed, or else from torch's own generator."""
+    """Give the model fresh weights, by default with a seed from torch's generator. On a CPU they are a run's own."""
     if model.head_weight.is_meta:  # it has shapes and no values
         return
     if seed is None:

@@ -152,7 +152,7 @@ def get_batch(run: Run, step: int) -> Batch:
     if run.private:
         return private_batch(run, run.private, step)
     settings = run.config.train
-    torch.manual_seed(seed_for(settings.seed, step, run.world.rank))  # for dropout
+    torch.manual_seed(seed_for(settings.seed, step, run.world.rank))  # for LoRA's dropout, if there is any
     rows = step_rows(run.train_data, step - 1, settings.batch_size, settings.seed, run.config.data.shuffle)
     parts = micro_batches(rows, settings.micro_batch_size, run.world.rank, run.world.size)
     tokens, targets = run.train_data.count(rows)
@@ -160,7 +160,7 @@ def get_batch(run: Run, step: int) -> Batch:
 
 
 def load_rows(run: Run, rows: list[int | None], step: int, sample_labels: bool = False) -> MicroBatch:
-    """Read one micro-batch, and move it to the device. For running text, that is all: the rest is for fine-tuning."""
+    """Read one micro-batch, and move it to the device. Running text has no packing and no IGNORE to speak of."""
     to_device = run.world.to_device
     inputs, targets = pad_for_gpu(run, *run.train_data.batch(rows))  # each (rows, time)
     packing = {}
@@ -188,7 +188,7 @@ def pad_for_gpu(run: Run, inputs: np.ndarray, targets: np.ndarray) -> tuple[np.n
 
 
 def set_up(config: Config, world: World, inputs: Inputs) -> Run:
-    """The model is only shapes until it has been sharded, so that no rank ever holds more than its share."""
+    """The model is only shapes until it has been sharded, so that no rank ever has to hold all of it."""
     model = empty_model(config, inputs.shape, world.device)
     compiler = choose_compiler(config, world.device, inputs, model)
     wrap_blocks(model, config.train.activation_checkpointing, compiler, has_any_length=has_examples(inputs.train))
@@ -289,6 +289,7 @@ def choose_step(run: Run) -> Step:
 
 
 def in_backward_step(run: Run, gradient_norms: list[Tensor], batch: Batch) -> dict[str, float]:
+    """The gradients never exist together, so this cannot be combined with clipping or with several micro-batches."""
     gradient_norms.clear()
     loss = backward(run, batch)  # hooks apply each gradient as it appears, and leave only its norm
     return measure(run, batch, loss, torch.stack(gradient_norms).norm())
@@ -299,7 +300,7 @@ def sophia_step(run: Run, optimizer: Sophia, step: Step, batch: Batch) -> dict[s
     if (batch.step - 1) % run.config.optim.hessian_every == 0:
         with optimizer.estimating_hessian(batch.targets):
             backward(run, batch, sample_labels=True)
-            optimizer.step()
+            optimizer.step()  # in here, this moves the estimate and no weight
             optimizer.zero_grad()
     result = step(batch)
     if is_due(run, batch.step, run.config.train.log_every):

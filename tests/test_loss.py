@@ -65,3 +65,9 @@ def test_under_autocast_it_computes_as_torch_does(case):
     assert ours.item() == pytest.approx(theirs.item(), rel=1e-5)
     for mine, expected in zip(*(torch.autograd.grad(value, case[:2]) for value in (ours, theirs)), strict=True):
         assert (mine - expected).norm() < 0.02 * expected.norm()
+
+
+def test_a_negative_target_that_is_not_ignore_is_an_error(case):
+    hidden, weight, targets = case
+    with pytest.raises(RuntimeError, match="out of bounds"):
+        summed_cross_entropy(hidden, weight, targets.clamp(min=-1))
