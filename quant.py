@@ -532,19 +532,28 @@ def _register_operators() -> None:
     by_rows = [torch.Tag.needs_contiguous_strides]
     cublas = torch.library.custom_op("flatllama::cublas_mm", _cublas_mm, mutates_args=(), tags=by_rows)
     cublas.register_fake(lambda a, b_columns: a.new_empty((a.shape[0], b_columns.shape[0]), dtype=torch.int32))
+    # This one is called 200 times for each token, and custom_op would add its own checks to every call.
+    torch.library.define("flatllama::int8_decode", "(Tensor rows, Tensor codes) -> Tensor")
+    torch.library.impl("flatllama::int8_decode", "cpu", _int8_decode)
+    torch.library.register_fake("flatllama::int8_decode", lambda a, codes: a.new_empty((a.shape[0], codes.shape[0])))
 
 
 def _decode(rows: Tensor, weight: Any) -> Tensor:
     """For a few tokens, where the time goes into reading the weights: read each code once, and make no float copy."""
+    if rows.is_cpu and rows.shape[1] % 32 == 0:
+        # The compiler's own loop over int8 is half as fast as this kernel on AVX2, so it gets the kernel too.
+        multiply = torch.ops.flatllama.int8_decode if torch.compiler.is_compiling() else _int8_decode
+        return multiply(rows.bfloat16(), weight.codes) * weight.scale.T
     if torch.compiler.is_compiling():
         # as_strided makes the compiler finish the rows first, and not fuse what made them into every sum.
         finished = rows.float().clone(memory_format=torch.contiguous_format).as_strided(rows.shape, (rows.shape[1], 1))
-        parts = weight.codes.chunk(4 if rows.is_cpu else 1)  # a core reads several streams faster than one
-        return torch.cat([(finished[:, None] * part).sum(-1) for part in parts], 1) * weight.scale.T
-    if rows.is_cpu and rows.shape[1] % 32 == 0:
-        ones = _ones(weight.codes.shape[0])  # the kernel's own scales are bf16, so ours go on afterwards
-        return torch._weight_int8pack_mm(rows.bfloat16().contiguous(), weight.codes, ones) * weight.scale.T
+        return (finished[:, None] * weight.codes).sum(-1) * weight.scale.T
     return _Linear.apply(rows, weight)
+
+
+def _int8_decode(rows: Tensor, codes: Tensor) -> Tensor:
+    """rows @ codes.T. The kernel's own scales are bf16, so it gets ones, and ours go on afterwards."""
+    return torch._weight_int8pack_mm(rows.contiguous(), codes, _ones(codes.shape[0]))
 
 
 @cache
