@@ -174,7 +174,7 @@ class Block(nn.Module):
 
 def linear(x: Tensor, weight: Tensor) -> Tensor:
     """x @ weight.T, in the dtype of x."""
-    if hasattr(weight, "__tensor_flatten__"):  # a tensor subclass, such as a quantized weight, does its own casting
+    if hasattr(type(weight), "__tensor_flatten__"):  # a tensor subclass, such as a quantized weight, casts itself
         return F.linear(x, weight)
     if x.numel() == x.shape[-1] and not torch.is_grad_enabled():
         return linear_for_one_token(x, weight)

@@ -541,7 +541,7 @@ def _register_operators() -> None:
 def _decode(rows: Tensor, weight: Any) -> Tensor:
     """For a few tokens, where the time goes into reading the weights: read each code once, and make no float copy."""
     if rows.is_cpu and rows.shape[1] % 32 == 0:
-        # The compiler's own loop over int8 is half as fast as this kernel on AVX2, so it gets the kernel too.
+        # Compiled code calls the same kernel, as an operator that the compiler leaves alone.
         multiply = torch.ops.flatllama.int8_decode if torch.compiler.is_compiling() else _int8_decode
         return multiply(rows.bfloat16(), weight.codes) * weight.scale.T
     if torch.compiler.is_compiling():

@@ -305,3 +305,14 @@ def test_autograd_grad_through_a_recomputed_layer_gives_the_gradient_of_backward
     loss = torch.utils.checkpoint.checkpoint(model, x, use_reentrant=False).square().sum()
     gradients = torch.autograd.grad(loss, list(model.parameters()), materialize_grads=True)
     torch.testing.assert_close(list(gradients), [p.grad for p in model.parameters()], atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("mode", ["int8", "ternary"])
+def test_one_compiled_token_is_computed_as_an_eager_one(mode):
+    """The compiler does not see every attribute of a subclass, and must not take the weight for plain floats."""
+    layer = random_llama().requires_grad_(False).layers[0].mlp
+    quant.convert(layer, mode)
+    x = torch.randn(1, 1, 64)
+    torch.compiler.reset()
+    with torch.no_grad():
+        torch.testing.assert_close(torch.compile(layer, backend="aot_eager", fullgraph=True)(x), layer(x))
