@@ -15,7 +15,6 @@ SAVERS = {
     "+ 8-bit AdamW": {"optim.name": "adamw8bit"},
     "+ step in backward": {"optim.in_backward": True},
     "+ bf16 weights": {"train.dtype": "bf16"},
-    "+ int8 weights": {"quant.mode": "int8_weights"},
 }
 
 
@@ -31,7 +30,7 @@ def main() -> None:
     for name, change in SAVERS.items():
         settings = settings | change
         rows[name] = settings
-    peer = "transformers, with bf16, checkpointing and 8-bit AdamW"
+    peer = "transformers, with its savers"
     contenders = {peer: partial(transformers_training, "135m", compiled=False, savers=True)}
     contenders |= {name: partial(our_training, settings) for name, settings in rows.items()}
     results = race(contenders, rounds=1, seconds=0)  # the second step has the optimizer's state from its start

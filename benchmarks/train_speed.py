@@ -20,7 +20,10 @@ SHAPES = {
 
 
 def transformers_training(shape: str, compiled: bool, int8: bool = False, savers: bool = False) -> Work:
-    """`savers` are those that transformers offers: bf16 weights, gradient checkpointing and 8-bit AdamW."""
+    """`savers` are gradient checkpointing, 8-bit AdamW and, where bf16 is fast, bf16 weights.
+
+    With AVX2 alone, one step of transformers in bf16 takes over three minutes.
+    """
     import transformers
 
     import hardware
@@ -29,7 +32,7 @@ def transformers_training(shape: str, compiled: bool, int8: bool = False, savers
 
     preset, vocab, batch, length = SHAPES[shape]
     settings = config_to_json(replace(PRESETS[preset], vocab_size=vocab))
-    dtype = torch.bfloat16 if savers else torch.float32
+    dtype = torch.bfloat16 if savers and hardware.has_fast_bf16(DEVICE) else torch.float32
     their_config = transformers.LlamaConfig(**settings, use_cache=False)
     model = transformers.AutoModelForCausalLM.from_config(their_config, dtype=dtype).to(DEVICE)
     if int8:
