@@ -450,9 +450,10 @@ class IntWeight(_Weight):
 def _gradients(outputs: Any, inputs: list[Tensor], materialize_grads: bool, **options: Any) -> tuple[Any, ...]:
     """torch.autograd.grad, with the subclass left on: a block that is recomputed in backward must round as before."""
     edges = [torch.autograd.graph.get_gradient_edge(x) for x in inputs]
-    gradients = torch.autograd.grad(outputs, edges, **options | ({"allow_unused": True} if materialize_grads else {}))
     if not materialize_grads:
-        return gradients
+        return torch.autograd.grad(outputs, edges, **options)
+    options["allow_unused"] = True  # torch does not fill in zeros for edges
+    gradients = torch.autograd.grad(outputs, edges, **options)
     pairs = zip(inputs, gradients, strict=True)
     return tuple(torch.zeros(x.shape, dtype=x.dtype, device=x.device) if grad is None else grad for x, grad in pairs)
 
