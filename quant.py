@@ -542,9 +542,7 @@ def _register_operators() -> None:
 def _decode(rows: Tensor, weight: Any) -> Tensor:
     """For a few tokens, where the time goes into reading the weights: read each code once, and make no float copy."""
     if rows.is_cpu and rows.shape[1] % 32 == 0:
-        # Compiled code calls the same kernel, as an operator that the compiler leaves alone.
-        multiply = torch.ops.flatllama.int8_decode if torch.compiler.is_compiling() else _int8_decode
-        return multiply(rows.bfloat16(), weight.codes) * weight.scale.T
+        return torch.ops.flatllama.int8_decode(rows.bfloat16(), weight.codes) * weight.scale.T
     if torch.compiler.is_compiling():
         # as_strided makes the compiler finish the rows first, and not fuse what made them into every sum.
         finished = rows.float().clone(memory_format=torch.contiguous_format).as_strided(rows.shape, (rows.shape[1], 1))
