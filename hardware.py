@@ -65,7 +65,10 @@ def has_fast_bf16(device: torch.device) -> bool:
     """Without instructions for it, a bf16 matmul is several times slower than an fp32 one."""
     if device.type == "cuda":  # which a dry run may plan for, and not have
         return not torch.cuda.is_available() or torch.cuda.get_device_capability(device)[0] >= 8
-    return device.type == "cpu" and any(map(torch.cpu.get_capabilities().get, ("amx_bf16", "avx512_bf16")))
+    has_instructions = any(map(torch.cpu.get_capabilities().get, ("amx_bf16", "avx512_bf16")))
+    # The matmuls are oneDNN's, which a build of torch may lack, and which ONEDNN_MAX_CPU_ISA may hold back.
+    is_usable = torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    return device.type == "cpu" and has_instructions and is_usable
 
 
 def compute_dtype(stored: torch.dtype, device: torch.device) -> torch.dtype:
