@@ -242,18 +242,28 @@ def generate(
     return answers[0].result() if isinstance(prompts, str | bytes) else [answer.result() for answer in answers]
 
 
-# One decoding step, compiled.
+# One decoding step.
 
 
 def _last_logits(hidden: Tensor, weight: Tensor) -> Tensor:
     return linear(hidden[:, -1], weight)
 
 
+def _eager_step(model: Model, cache: Any, tokens: Tensor) -> Tensor:
+    """On a CPU with bf16, torch hands every matmul to oneDNN. For a single row, its own kernel is the faster."""
+    was_enabled = torch.backends.mkldnn.enabled
+    torch.backends.mkldnn.enabled = was_enabled and len(tokens) > 1
+    try:
+        return model(tokens, cache, _last_logits)
+    finally:
+        torch.backends.mkldnn.enabled = was_enabled
+
+
 @contextmanager
 def _decode_step(model: Model, cache: Any, compiler: Compiler | None) -> Iterator[Callable[[Tensor], Tensor]]:
     """A function from (batch, 1) tokens to the next logits. One compiled block serves all the layers."""
     if compiler is None:
-        yield partial(model, cache=cache, head=_last_logits)
+        yield partial(_eager_step, model, cache)
         return
     forward = compiler(Block.forward, dynamic=True)
     with ExitStack() as stack:
