@@ -22,8 +22,10 @@ optimizers stay. From the top: the rounding, the layer, converting a model, the 
 
 import math
 import os
+import zlib
 from collections.abc import Callable, Iterable
 from functools import cache
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -34,6 +36,7 @@ from torch import Tensor, nn
 aten = torch.ops.aten
 MATMULS = ("output", "input_grad", "weight_grad")
 MODES = {"int8_mixed": MATMULS, "int8_weights": MATMULS[:2], "bitnet": MATMULS[:1], "int8": (), "ternary": MATMULS[:1]}
+MOST_DECODED_ROWS = 32  # for more, a float copy of int8 weights pays
 # BitNet moves a block's norms into the projections that they fed.
 NORM_BEFORE = dict.fromkeys(["q_proj", "k_proj", "v_proj"], "input_layernorm")
 NORM_BEFORE |= dict.fromkeys(["gate_proj", "up_proj"], "post_attention_layernorm")
@@ -152,7 +155,8 @@ def _weight_gradient(grad: Tensor, x: Tensor, recipe: Recipe) -> Tensor:
 def _linear(x: Tensor, weight: Any, bias: Tensor | None = None) -> Tensor:
     """What F.linear does with a converted weight."""
     rows = x.reshape(-1, x.shape[-1])
-    is_decoding = weight.recipe.mode == "int8" and not torch.is_grad_enabled() and rows.shape[0] <= 8
+    is_few = rows.shape[0] <= MOST_DECODED_ROWS and rows.shape[1] % 32 == 0
+    is_decoding = is_few and weight.recipe.mode == "int8" and not torch.is_grad_enabled()
     out = _decode(rows, weight) if is_decoding else _Linear.apply(rows, weight)
     out = out.to(x.dtype).reshape(*x.shape[:-1], out.shape[1])
     return out if bias is None else out + bias
@@ -372,7 +376,10 @@ class _Weight(Tensor):
         return f"{type(self).__name__}({self.recipe.mode}, {list(self.shape)}, {self.dtype})"
 
     def _stable_hash_for_caching(self) -> str:
-        return f"{self!r} {self.recipe} {self.requires_grad} {self.device} {[part.stride() for part in self.parts()]}"
+        """The compiler's cache does not look inside F.linear. Without the source here, it would outlive an edit."""
+        source = zlib.crc32(Path(__file__).read_bytes())
+        strides = [part.stride() for part in self.parts()]
+        return f"{self!r} {self.recipe} {self.requires_grad} {self.device} {strides} {source}"
 
     # FSDP asks what to send, and then hands back what all the ranks sent.
 
@@ -533,28 +540,23 @@ def _register_operators() -> None:
     by_rows = [torch.Tag.needs_contiguous_strides]
     cublas = torch.library.custom_op("flatllama::cublas_mm", _cublas_mm, mutates_args=(), tags=by_rows)
     cublas.register_fake(lambda a, b_columns: a.new_empty((a.shape[0], b_columns.shape[0]), dtype=torch.int32))
-    # This one is called 200 times for each token, and custom_op would add its own checks to every call.
-    torch.library.define("flatllama::int8_decode", "(Tensor rows, Tensor codes) -> Tensor")
-    torch.library.impl("flatllama::int8_decode", "cpu", _int8_decode)
-    torch.library.register_fake("flatllama::int8_decode", lambda a, codes: a.new_empty((a.shape[0], codes.shape[0])))
 
 
 def _decode(rows: Tensor, weight: Any) -> Tensor:
     """For a few tokens, where the time goes into reading the weights: read each code once, and make no float copy."""
-    if rows.is_cpu and rows.shape[1] % 32 == 0:
-        return torch.ops.flatllama.int8_decode(rows.bfloat16(), weight.codes) * weight.scale.T
-    if torch.compiler.is_compiling():
-        # as_strided makes the compiler finish the rows first, and not fuse what made them into every sum.
-        finished = rows.float().clone(memory_format=torch.contiguous_format).as_strided(rows.shape, (rows.shape[1], 1))
-        return (finished[:, None] * weight.codes).sum(-1) * weight.scale.T
+    if torch.compiler.is_compiling() and (rows.shape[0] == 1 or not rows.is_cpu):
+        return _product_by_words(rows.float(), weight.codes) * weight.scale.T
+    if rows.is_cpu:  # it takes only bf16. Rounding a scale to that adds an eighth of the error that the codes have
+        return torch._weight_int8pack_mm(rows.bfloat16().contiguous(), weight.codes, weight.scale.bfloat16().view(-1))
     return _Linear.apply(rows, weight)
 
 
-def _int8_decode(rows: Tensor, codes: Tensor) -> Tensor:
-    """rows @ codes.T. The kernel's own scales are bf16, so it gets ones, and ours go on afterwards."""
-    return torch._weight_int8pack_mm(rows.contiguous(), codes, _ones(codes.shape[0]))
-
-
-@cache
-def _ones(count: int) -> Tensor:
-    return torch.ones(count, dtype=torch.bfloat16)
+def _product_by_words(rows: Tensor, codes: Tensor) -> Tensor:
+    """rows @ codes.T, for the compiler. It is slow to widen bytes, so read them in fours, and shift each one out."""
+    count, columns = rows.shape
+    words = codes.view(torch.int32)  # (out, columns / 4), with the first code in the lowest byte
+    lanes = rows.reshape(count, columns // 4, 4).permute(2, 0, 1).contiguous()  # lane i meets byte i of each word
+    # as_strided makes the compiler finish the lanes first, and not fuse what made them into every sum.
+    lanes = lanes.as_strided(lanes.shape, lanes.stride())
+    products = [lanes[i, :, None] * (words << 24 - 8 * i >> 24) for i in range(4)]
+    return (products[0] + products[1] + products[2] + products[3]).sum(-1)
