@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from torch.utils.checkpoint import CheckpointPolicy, create_selective_checkpoint_contexts
 from torch.utils.checkpoint import checkpoint as recompute
 
+import cpu_attention
 import hardware
 import lora
 from config import Config, resolve
@@ -25,6 +26,7 @@ from model import Model, ModelConfig, blocks_of, initial_weight
 from optim import build_optimizer, parameter_groups
 from privacy import PrivateGradient
 from quant import former_norm
+from sources import has_examples
 from tokenizer import Tokenizer
 
 COMPILE_PAYS_FROM = 3e13  # FLOPs in a run: several minutes on a laptop, against half a minute of compiling
@@ -102,9 +104,27 @@ def planned_flops(config: Config, data: Data, steps: int, model: Model) -> float
     return tokens * model.flops_per_token(config.data.seq_len)
 
 
-def choose_compiler(config: Config, device: torch.device, inputs: Inputs, model: Model) -> Compiler | None:
+def choose_compiler(
+    config: Config, device: torch.device, inputs: Inputs, model: Model, ranks: int = 1
+) -> Compiler | None:
     is_wanted = wants_compiler(config, device, planned_flops(config, inputs.train, inputs.steps, model))
-    return hardware.find_compiler(device) if is_wanted and not hardware.compiler_lacks(device) else None
+    if not is_wanted or hardware.compiler_lacks(device):
+        return None
+    compiler: Any = hardware.find_compiler(device)
+    # Parts of a length that is not fixed take minutes to compile, and in fp32 a single part gains nothing.
+    parts = 1 if has_examples(inputs.train) else 4
+    is_faster = parts > 1 or model.compute_dtype == torch.bfloat16
+    if is_faster and held_scores(config, device, model, ranks):
+        return partial(compiler, backend=cpu_attention.before(hardware.compiler_backend(), parts))
+    return compiler
+
+
+def held_scores(config: Config, device: torch.device, model: Model, ranks: int) -> int:
+    """How many attention scores a compiled block holds at once with cpu_attention.py, or 0 if that does not suit."""
+    length = config.data.seq_len
+    scores = config.rows_at_once(ranks) * model.config.n_heads * length**2
+    is_candidate = device.type == "cpu" and model.config.arch == "llama" and not config.train.activation_checkpointing
+    return scores if is_candidate and length in cpu_attention.LENGTHS and scores <= cpu_attention.MOST_SCORES else 0
 
 
 def wrap_blocks(model: Model, recomputes_all: bool, compiler: Compiler | None, has_any_length: bool) -> None:
@@ -120,8 +140,15 @@ def wrap_blocks(model: Model, recomputes_all: bool, compiler: Compiler | None, h
             keep = partial(create_selective_checkpoint_contexts, keep_only_products)
             forward = partial(recompute, forward, use_reentrant=False, context_fn=keep)
         if compiler:
-            forward = compiler(forward, dynamic=has_any_length)
+            forward = partial(_with_input_gradient, compiler(forward, dynamic=has_any_length))
         block.forward = forward  # type: ignore[method-assign]
+
+
+def _with_input_gradient(forward: Callable[..., Tensor], x: Tensor, *rest: Any) -> Tensor:
+    """Under LoRA, only the first block's input needs no gradient. That would get it compiled code of its own."""
+    if torch.is_grad_enabled() and not x.requires_grad:
+        x = x.detach().requires_grad_()
+    return forward(x, *rest)
 
 
 def keep_only_products(_context: Any, operator: Any, *_args: Any, **_kwargs: Any) -> CheckpointPolicy:
@@ -129,11 +156,9 @@ def keep_only_products(_context: Any, operator: Any, *_args: Any, **_kwargs: Any
     name = str(operator)
     # An int8 matmul ends with the conversion. Whatever lies before something that is kept need not be kept itself.
     is_costly = any(word in name for word in ("attention", "_mm", "prims.convert_element_type"))
-    if name.startswith(("aten.mm.", "aten.bmm.")):
+    if name.startswith("aten.mm."):
         inner, columns = _args[1].shape[-2:]
-        is_costly = (
-            columns < 8 * inner
-        )  # LoRA's second product is as wide as the layer's own, and costs next to nothing
+        is_costly = columns < 8 * inner  # LoRA's second product is as wide as the layer's own, and nearly free
     return CheckpointPolicy.MUST_SAVE if is_costly else CheckpointPolicy.PREFER_RECOMPUTE
 
 

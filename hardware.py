@@ -85,9 +85,13 @@ def training_dtypes(name: str, device: torch.device) -> tuple[torch.dtype, torch
     return torch.float32, torch.bfloat16 if is_mixed else torch.float32
 
 
+def compiler_backend() -> str:
+    return os.environ.get("TORCH_COMPILE_BACKEND") or "inductor"
+
+
 def compiler_lacks(device: torch.device) -> str:
     """What torch.compile needs and does not find here, if anything."""
-    if (os.environ.get("TORCH_COMPILE_BACKEND") or "inductor") != "inductor":
+    if compiler_backend() != "inductor":
         return ""
     if not shutil.which(os.environ.get("CXX") or ("clang++" if sys.platform == "darwin" else "g++")):
         return "a C++ compiler"
@@ -100,7 +104,7 @@ def compiler_lacks(device: torch.device) -> str:
 
 def find_compiler(device: torch.device, decoding: bool = False) -> Compiler | None:
     """torch.compile with the backend in TORCH_COMPILE_BACKEND, or None and a warning if it cannot work here."""
-    backend = os.environ.get("TORCH_COMPILE_BACKEND") or "inductor"
+    backend = compiler_backend()
     if backend not in torch.compiler.list_backends(exclude_tags=()):
         raise ValueError(f"TORCH_COMPILE_BACKEND={backend} is not a backend of torch.compile; try inductor")
     if compiler_lacks(device):

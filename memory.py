@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 
 import checkpoint
 import hardware
-from assemble import empty_model, make_optimizer, planned_flops, wants_compiler
+from assemble import empty_model, held_scores, make_optimizer, planned_flops, wants_compiler
 from cli import say
 from config import Config, resolve
 from coordination import on_first_rank
@@ -151,6 +151,8 @@ def _activation_bytes(
             casts = [p for p in block.parameters() if p.itemsize != width and not hasattr(p, "recipe")]
             kept[-1] += width * sum(p.numel() for p in casts)
     one_block = max(kept)
+    if is_compiled:  # the scores, their softmax and its gradient
+        one_block += 3 * width * held_scores(config, device, model, ranks)
     return one_block + (inputs + one_block if config.train.activation_checkpointing else sum(kept)), one_block
 
 

@@ -190,7 +190,7 @@ def pad_for_gpu(run: Run, inputs: np.ndarray, targets: np.ndarray) -> tuple[np.n
 def set_up(config: Config, world: World, inputs: Inputs) -> Run:
     """The model is only shapes until it has been sharded, so that no rank ever has to hold all of it."""
     model = empty_model(config, inputs.shape, world.device)
-    compiler = choose_compiler(config, world.device, inputs, model)
+    compiler = choose_compiler(config, world.device, inputs, model, world.size)
     wrap_blocks(model, config.train.activation_checkpointing, compiler, has_any_length=has_examples(inputs.train))
     if config.is_sharded(world.size):
         shard(model, world, config.shard_count(world.size))

@@ -53,7 +53,8 @@ def theirs(path: str, private: bool) -> Work:
     from examples import load_examples
 
     data, steps = load_examples([path], open_weights(MODEL).tokenizer, 512, ("question", "answer")), count(1)
-    base = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32, use_cache=False)
+    dtype = hardware.compute_dtype(torch.bfloat16, DEVICE)  # as ours keeps its frozen weights
+    base = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=dtype, use_cache=False)
     adapters = peft.LoraConfig(r=8, lora_alpha=16, target_modules=list(PROJECTIONS))
     model = peft.get_peft_model(base, adapters).to(DEVICE).train()
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], 1e-4, fused=True)
