@@ -179,7 +179,7 @@ def tune_malloc(is_lean: bool = False) -> None:
         return
     libc = ctypes.CDLL(None)
     if is_lean:
-        libc.mallopt(-3, 2**21)  # M_MMAP_THRESHOLD
+        libc.mallopt(-3, 2**20 + 2**12)  # M_MMAP_THRESHOLD: just above the temporaries of optim.py, which come and go
         return
     libc.mallopt(-4, 0)  # M_MMAP_MAX: everything comes from the heap
     libc.mallopt(-1, -1)  # M_TRIM_THRESHOLD: which never shrinks

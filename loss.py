@@ -44,10 +44,14 @@ def summed_cross_entropy(
         hidden = hidden.index_select(0, counted)
         targets = targets[counted]
         draws = None if draws is None else draws.flatten()[counted]
-    if not torch.is_grad_enabled():  # which tells the function below to make no gradients
+    if not torch.is_grad_enabled():  # which tells the function below to spare the products of the backward pass
         hidden, weight = hidden.detach(), weight.detach()
     device = hidden.device.type
-    kernel = _compiled(compiler) if compiler and not hidden.is_cpu else _loss_and_gradient
+    kernel: Callable[..., Any] = _loss_and_gradient
+    if hidden.is_cpu:
+        kernel = _by_slices
+    elif compiler:
+        kernel = _compiled(compiler)
     if device == "meta" or not torch.is_autocast_enabled(device):
         return _ChunkedCrossEntropy.apply(hidden, weight, targets, draws, kernel)
     hidden = hidden.to(torch.get_autocast_dtype(device))
@@ -76,8 +80,8 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
                 ctx.hidden_grad[chunk] = gradient @ weight
             if ctx.weight_grad is not None and hidden.dtype == torch.float32:
                 ctx.weight_grad.addmm_(gradient.T, hidden[chunk])
-            elif ctx.weight_grad is not None:  # in bf16 that takes two steps, to keep the sum in fp32
-                ctx.weight_grad += gradient.T @ hidden[chunk]
+            elif ctx.weight_grad is not None:
+                _add_product(ctx.weight_grad, gradient.T, hidden[chunk])
             del logits, gradient  # before the next chunk's are made
         return loss
 
@@ -108,6 +112,27 @@ def _sample(logits: Tensor, targets: Tensor, draws: Tensor) -> Tensor:
     return torch.where(targets == IGNORE, IGNORE, sampled)
 
 
+# In bf16, the sums need fp32. A GPU's compiler converts as it goes. A CPU makes a copy, so it takes a part at a time.
+
+
 @cache
 def _compiled(compiler: Callable[..., Any]) -> Any:
     return compiler(_loss_and_gradient)
+
+
+def _by_slices(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """A chunk is large for its matmuls' sake. The softmax is better off with a few rows, whose copy stays in cache."""
+    size = max(1, 2**20 // logits.shape[1])
+    loss = torch.zeros(())
+    for rows, labels in zip(logits.split(size), targets.split(size), strict=True):
+        share, gradient = _loss_and_gradient(rows, labels)
+        loss += share
+        rows.copy_(gradient)
+    return loss, logits
+
+
+def _add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
+    """total += a @ b, for an fp32 total and bf16 factors."""
+    parts = 16 if total.is_cpu else 1
+    for total_rows, a_rows in zip(total.chunk(parts), a.chunk(parts), strict=True):
+        total_rows += a_rows @ b

@@ -128,7 +128,7 @@ def _loss_bytes(config: Config, model: Model, device: torch.device, ranks: int) 
     width = model.compute_dtype.itemsize
     tokens = config.rows_at_once(ranks) * config.data.seq_len
     logits = min(tokens * len(head), LOGITS_PER_CHUNK.get(device.type, 2**26))
-    total = logits * (width if device.type == "cuda" or width == 4 else 8)
+    total = logits * width
     if head.requires_grad:
         total += 4 * head.numel()
     if head.itemsize != width and not config.is_sharded(ranks):

@@ -71,3 +71,17 @@ def test_a_negative_target_that_is_not_ignore_is_an_error(case):
     hidden, weight, targets = case
     with pytest.raises(RuntimeError, match="out of bounds"):
         summed_cross_entropy(hidden, weight, targets.clamp(min=-1))
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 0.01)])
+def test_a_vocabulary_so_large_that_a_chunk_has_several_slices(dtype, tolerance):
+    torch.manual_seed(0)
+    hidden = torch.randn(23, 8).to(dtype).requires_grad_()
+    weight = torch.randn(100_003, 8).to(dtype).float().requires_grad_()
+    targets = torch.randint(len(weight), (23,))
+    ours = summed_cross_entropy(hidden, weight, targets)
+    theirs = F.cross_entropy(hidden.float() @ weight.T, targets, reduction="sum")
+    assert ours.item() == pytest.approx(theirs.item(), rel=tolerance)
+    our_gradients = torch.autograd.grad(ours, [hidden, weight])
+    for a, b in zip(our_gradients, torch.autograd.grad(theirs, [hidden, weight]), strict=True):
+        assert (a - b).norm() < tolerance * b.norm()
