@@ -1,11 +1,10 @@
-"""Decoding beside transformers and llama.cpp: python benchmarks/decode_speed.py [--llama_cpp DIR] [--model 8b]
+"""Decoding beside transformers and llama.cpp: python benchmarks/decode_speed.py [--llama_cpp DIR...] [--model 8b]
 
-DIR holds llama.cpp's programs. Every contender reads a prompt of 16 tokens and writes 128.
+Each DIR holds the programs of a build of llama.cpp. Every contender reads a prompt of 16 tokens and writes 128.
 """
 
 import argparse
 import json
-import os
 import subprocess
 import tempfile
 from functools import partial
@@ -16,7 +15,9 @@ import torch
 
 from harness import DEVICE, Work, race, table
 
-SMOLLM, PROMPT, TOKENS = "HuggingFaceTB/SmolLM2-135M", list(range(1000, 1016)), 128
+SMOLLM = "HuggingFaceTB/SmolLM2-135M"
+PROMPT = list(range(1000, 1016))
+TOKENS = 128
 GGUF_NAMES = {
     "layers": "blk",
     "embed_tokens": "token_embd",
@@ -77,7 +78,8 @@ def write_gguf(name: str, path: Path) -> None:
 
     from convert_weights import open_weights
 
-    weights, writer = open_weights(name), gguf.GGUFWriter(path, "llama")
+    weights = open_weights(name)
+    writer = gguf.GGUFWriter(path, "llama")
     c = weights.config
     for key, value in {
         "vocab_size": c.vocab_size,
@@ -93,7 +95,8 @@ def write_gguf(name: str, path: Path) -> None:
     }.items():
         getattr(writer, f"add_{key}")(value)
     for key in weights.tensors:
-        tensor, key = weights.read(key).float(), {"norm.weight": "output_norm.weight"}.get(key, key)
+        tensor = weights.read(key).float()
+        key = {"norm.weight": "output_norm.weight"}.get(key, key)
         if "q_proj" in key or "k_proj" in key:  # llama.cpp pairs neighbouring channels, as Meta does
             tensor = tensor.unflatten(0, (-1, 2, c.head_dim // 2)).transpose(1, 2).flatten(0, 2)
         for old, new in GGUF_NAMES.items():
@@ -117,13 +120,12 @@ def llama_cpp(programs: Path, path: Path) -> Work:
 def main() -> None:
     parser = argparse.ArgumentParser()
     parser.add_argument("--model", default="8b" if DEVICE.type == "cuda" else SMOLLM)
-    parser.add_argument("--llama_cpp", type=Path)
+    parser.add_argument("--llama_cpp", type=Path, nargs="+", default=[])
     parser.add_argument("--gguf", type=Path, help="default: written from the model")
     parser.add_argument("--only_decoding", action="store_true")
     args = parser.parse_args()
     name = args.model
     scratch = tempfile.TemporaryDirectory()
-    os.environ["TORCHINDUCTOR_CACHE_DIR"] = scratch.name  # so that the time to start includes all the compiling
     contenders = {
         "transformers, bf16": partial(theirs, name, torch.bfloat16),
         "transformers, fp32": partial(theirs, name, torch.float32),
@@ -139,26 +141,26 @@ def main() -> None:
         q8 = Path(scratch.name, "q8.gguf")
         if not args.gguf:
             write_gguf(name, f16)
-        subprocess.run([args.llama_cpp / "llama-quantize", f16, q8, "Q8_0"], capture_output=True, check=True)
-        contenders["llama.cpp, Q8_0"] = partial(llama_cpp, args.llama_cpp, q8)
-    results = race(contenders, rounds=3, seconds=1)
+        subprocess.run([args.llama_cpp[0] / "llama-quantize", f16, q8, "Q8_0"], capture_output=True, check=True)
+        contenders |= {f"Q8_0 in {programs}": partial(llama_cpp, programs, q8) for programs in args.llama_cpp}
+    results = race(contenders, rounds=5, seconds=1)
     best = max((r for key, r in results.items() if key.startswith("transformers")), key=lambda r: r.rate)
-    rows = [[key, f"{r.rate:.1f}", f"{r.times(best):.2f}", f"{r.warm_up_s:.0f}"] for key, r in results.items()]
+    rows = [[key, f"{r.rate:.1f}", r.against(best), f"{r.warm_up_s:.0f}"] for key, r in results.items()]
     table(["decoding", "tokens/s", "against the faster transformers", "start and first answer, s"], *rows)
-    if args.llama_cpp:
-        ratio = results["flatllama, int8, compiled"].times(results["llama.cpp, Q8_0"])
-        print(f"int8, compiled, against Q8_0: {ratio:.2f}")
+    for peer in (f"Q8_0 in {programs}" for programs in args.llama_cpp):
+        print(f"int8, compiled, against {peer}: {results['flatllama, int8, compiled'].against(results[peer])}")
     if args.only_decoding:
         return
+    from hardware import compute_dtype
+
     long = list(range(1000, 1512))
-    fastest = torch.bfloat16 if DEVICE.type == "cuda" else torch.float32
     readers = {
-        "transformers": partial(theirs, name, fastest, long, 1),
+        "transformers": partial(theirs, name, compute_dtype(torch.bfloat16, DEVICE), long, 1),
         "flatllama": partial(ours, name, "bf16", False, long, 1),
     }
-    table(
-        ["a prompt of 512", "tokens/s"], *([key, f"{512 * r.rate:,.0f}"] for key, r in race(readers, rounds=3).items())
-    )
+    results = race(readers, seconds=1)
+    rows = [[key, f"{512 * r.rate:,.0f}", r.against(results["transformers"])] for key, r in results.items()]
+    table(["a prompt of 512", "tokens/s", "ratio"], *rows)
 
 
 if __name__ == "__main__":

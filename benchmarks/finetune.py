@@ -52,7 +52,8 @@ def theirs(path: str, private: bool) -> Work:
     from convert_weights import open_weights
     from examples import load_examples
 
-    data, steps = load_examples([path], open_weights(MODEL).tokenizer, 512, ("question", "answer")), count(1)
+    data = load_examples([path], open_weights(MODEL).tokenizer, 512, ("question", "answer"))
+    steps = count(1)
     dtype = hardware.compute_dtype(torch.bfloat16, DEVICE)  # as ours keeps its frozen weights
     base = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=dtype, use_cache=False)
     adapters = peft.LoraConfig(r=8, lora_alpha=16, target_modules=list(PROJECTIONS))
@@ -93,10 +94,10 @@ def main(path: str, *chosen: str) -> None:
         },
     }
     for name in chosen or races:
-        results = race(races[name], rounds=3, seconds=0)
+        results = race(races[name], rounds=5, seconds=0)
         peer = next(iter(results.values()))
         rows = [
-            [key, f"{r.rate:.3f}", f"{r.times(peer):.2f}", f"{r.memory_mb:,.0f}", f"{r.warm_up_s:.0f}"]
+            [key, f"{r.rate:.3f}", r.against(peer), f"{r.memory_mb:,.0f}", f"{r.warm_up_s:.0f}"]
             for key, r in results.items()
         ]
         table(["", "examples/s", "ratio", "peak MB", "start and first step, s"], *rows)

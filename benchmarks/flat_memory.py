@@ -1,7 +1,8 @@
-"""Memory that does not grow with the input: python benchmarks/flat_memory.py [corpus] [convert]"""
+"""Memory that does not grow with the input: python benchmarks/flat_memory.py [corpus] [convert] [steps]"""
 
 import json
 import os
+import subprocess
 import sys
 import tempfile
 import time
@@ -13,8 +14,9 @@ from pydoc_data.topics import topics
 from typing import Any
 
 import torch
+from memory_table import predicted
 
-from harness import table
+from harness import ROOT, flags, table
 
 
 def measured(work: Callable[..., object], *arguments: Any) -> list[str]:
@@ -40,9 +42,11 @@ def late_batch(path: Path) -> None:
 
 
 def corpus(folder: Path) -> None:
-    rows, text = [], "".join(json.dumps({"text": text}) + "\n" for text in topics.values())
+    rows = []
+    text = "".join(json.dumps({"text": text}) + "\n" for text in topics.values())
     for megabytes in (100, 1000):
-        with (path := folder / f"{megabytes}.jsonl").open("w") as file:
+        path = folder / f"{megabytes}.jsonl"
+        with path.open("w") as file:
             file.writelines(text for _ in range(megabytes * 10**6 // len(text)))
         rows.append([f"{megabytes:,} MB", *alone(late_batch, path), *alone(late_batch, path)])
     table(["JSONL", "tokenize, s", "peak MB", "open at step 10⁹, s", "peak MB"], *rows)
@@ -80,18 +84,17 @@ def load_sharded(source: Path, ranks: int) -> None:
     from convert_weights import fill, open_weights
 
     torch.distributed.init_process_group("fake", FakeStore(), rank=0, world_size=ranks)
-    settings, world, weights = (
-        config.parse(["--train.dtype=bf16"]),
-        train.World(torch.device("cpu"), 0, ranks),
-        open_weights(source),
-    )
-    train.shard(model := train.empty_model(settings, weights.config, world.device), world, world.size)
+    world = train.World(torch.device("cpu"), 0, ranks)
+    weights = open_weights(source)
+    model = train.empty_model(config.parse(["--train.dtype=bf16"]), weights.config, world.device)
+    train.shard(model, world, world.size)
     model.to_empty(device=world.device)
     fill(model, weights.read)
 
 
 def convert(folder: Path) -> None:
-    (meta := folder / "meta").mkdir()
+    meta = folder / "meta"
+    meta.mkdir()
     alone(write_meta, meta)
     size = sum(map(os.path.getsize, meta.iterdir())) / 2**20
     table(
@@ -102,7 +105,24 @@ def convert(folder: Path) -> None:
     )
 
 
+def steps(folder: Path) -> None:
+    """Fine-tune a tiny model in bf16. Each step brings new shapes, for each of which oneDNN would keep a kernel."""
+    from metrics import read_metrics
+
+    text = "".join(topics.values())
+    with (folder / "rows.jsonl").open("w") as file:
+        for i in range(2000):
+            answer = text[100 * i : 100 * i + 50 + i * 37 % 430]
+            print(json.dumps({"prompt": "Go on.", "completion": answer}), file=file)
+    settings = {"data.train": folder / "rows.jsonl", "data.seq_len": 512, "train.batch_size": 8, "train.steps": 300}
+    settings |= {"train.dtype": "mixed", "train.compile": False, "train.log_every": 20, "train.out_dir": folder / "run"}
+    subprocess.run([sys.executable, ROOT / "train.py", *flags(settings)], capture_output=True, check=True)
+    peaks = {row["step"]: row["peak_memory_mb"] for row in read_metrics(folder / "run/metrics.jsonl")}
+    rows = [[f"after step {step}", f"{peaks[step]:,.0f}"] for step in (20, 100, 200, 300)]
+    table(["", "peak MB"], *rows, ["the dry run", f"{predicted(settings):,.0f}"])
+
+
 if __name__ == "__main__":
-    for part in sys.argv[1:] or ["corpus", "convert"]:
+    for part in sys.argv[1:] or ["corpus", "convert", "steps"]:
         with tempfile.TemporaryDirectory() as scratch:
-            {"corpus": corpus, "convert": convert}[part](Path(scratch))
+            {"corpus": corpus, "convert": convert, "steps": steps}[part](Path(scratch))

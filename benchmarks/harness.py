@@ -36,9 +36,19 @@ class Result:
     def rate(self) -> float:
         return statistics.median(self.rates)
 
+    def _ratios(self, other: "Result") -> list[float]:
+        return [mine / theirs for mine, theirs in zip(self.rates, other.rates, strict=True)]
+
     def times(self, other: "Result") -> float:
         """The median of the ratios in each round, which a slow minute on the machine leaves alone."""
-        return statistics.median(mine / theirs for mine, theirs in zip(self.rates, other.rates, strict=True))
+        return statistics.median(self._ratios(other))
+
+    def against(self, other: "Result") -> str:
+        """That median, and the lowest and the highest round."""
+        if other is self:
+            return "1"
+        ratios = self._ratios(other)
+        return f"{self.times(other):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
 
 
 def _serve(prepare: Callable[[], Work], pipe: Connection) -> None:
@@ -47,20 +57,27 @@ def _serve(prepare: Callable[[], Work], pipe: Connection) -> None:
     while (seconds := pipe.recv()) is not None:
         done = spent = 0.0
         while not done or spent < seconds:
-            started, amount = time.perf_counter(), work()
+            started = time.perf_counter()
+            amount = work()
             if DEVICE.type == "cuda":
                 torch.cuda.synchronize()
             amount, took = amount if isinstance(amount, tuple) else (amount, time.perf_counter() - started)
-            done, spent = done + amount, spent + took
+            done += amount
+            spent += took
         pipe.send((done / spent, hardware.peak_memory_mb(DEVICE)))
 
 
 def race(contenders: dict[str, Callable[[], Work]], rounds: int = 5, seconds: float = 2.0) -> dict[str, Result]:
-    """Warm each contender up, then let them take turns of at least `seconds`."""
-    context, pipes, results = multiprocessing.get_context("spawn"), {}, {}
+    """Warm each contender up, with an empty compiler cache. Then let them take turns of at least `seconds`."""
+    context = multiprocessing.get_context("spawn")
+    pipes = {}
+    results = {}
     print(f"{hardware.describe(DEVICE)}, torch {torch.__version__}", flush=True)
-    for name, prepare in contenders.items():
-        started, (pipes[name], far_end) = time.perf_counter(), context.Pipe()
+    scratch = tempfile.TemporaryDirectory()
+    for number, (name, prepare) in enumerate(contenders.items()):
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = f"{scratch.name}/{number}"
+        started = time.perf_counter()
+        pipes[name], far_end = context.Pipe()
         context.Process(target=_serve, args=(prepare, far_end)).start()
         far_end.close()
         pipes[name].send(0)
@@ -77,6 +94,7 @@ def race(contenders: dict[str, Callable[[], Work]], rounds: int = 5, seconds: fl
         pipe.send(None)
     for child in context.active_children():
         child.join()
+    scratch.cleanup()
     return results
 
 
@@ -105,17 +123,20 @@ def our_run(settings: dict[str, Any], world: hardware.World | None = None) -> An
     return run
 
 
-def our_training(settings: dict[str, Any], unit: str = "tokens") -> Work:
+def our_training(settings: dict[str, Any]) -> Work:
     """The step of train.py itself, reading its batch included."""
     import train
 
-    run, steps = our_run(settings), count(1)
+    run = our_run(settings)
     take_step = train.choose_step(run)
+    steps = count(1)
 
     def work() -> float:
-        train.set_lr(run, step := next(steps))
-        take_step(batch := train.get_batch(run, step))
-        return batch.tokens if unit == "tokens" else sum(row is not None for part in batch.parts for row in part)
+        step = next(steps)
+        train.set_lr(run, step)
+        batch = train.get_batch(run, step)
+        take_step(batch)
+        return batch.tokens
 
     return work
 

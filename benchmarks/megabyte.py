@@ -18,6 +18,7 @@ SHAPE = {
     "model.arch": "megabyte", "model.patch_size": 8, "model.dim": 24, "model.n_layers": 4, "model.n_heads": 3,
     "model.n_kv_heads": 1, "model.local_dim": 192, "model.local_layers": 2, "model.local_heads": 3,
     "model.local_kv_heads": 1, "data.seq_len": 1024, "train.batch_size": 4,
+    "train.dtype": "fp32",
 }  # fmt: skip
 
 
@@ -29,7 +30,8 @@ def their_model() -> Any:
 
 
 def their_training(compiled: bool) -> Work:
-    optimizer = torch.optim.AdamW((model := their_model()).parameters(), fused=True)
+    model = their_model()
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
     forward = torch.compile(model) if compiled else model
 
     def work() -> int:
@@ -66,7 +68,7 @@ def speed() -> None:
         best = max(list(results.values())[:-1], key=lambda r: r.rate)
         table(
             [title, "bytes/s", "ratio"],
-            *([name, f"{r.rate:,.0f}", f"{r.times(best):.2f}"] for name, r in results.items()),
+            *([name, f"{r.rate:,.0f}", r.against(best)] for name, r in results.items()),
         )
 
 
@@ -78,7 +80,8 @@ def quality(text: Path, seconds: float) -> None:
     from plot import plot
     from tokenizer import train_bpe
 
-    (folder := ROOT / "runs" / "megabyte").mkdir(parents=True, exist_ok=True)
+    folder = ROOT / "runs" / "megabyte"
+    folder.mkdir(parents=True, exist_ok=True)
     content = text.read_text(encoding="utf-8")
     (folder / "bpe").write_bytes(train_bpe([content[: len(content) * 9 // 10]], 2048))
     (folder / "train.txt").write_text(content[:-100_000], encoding="utf-8")
@@ -88,8 +91,7 @@ def quality(text: Path, seconds: float) -> None:
         "data.val": folder / "val.txt",
         "data.seq_len": 2048,
         "train.batch_size": 2,
-    }
-    base |= {
+        "train.dtype": "fp32",
         "optim.name": "muon",
         "optim.lr": 6e-3,
         "schedule.name": "wsd",
@@ -104,11 +106,15 @@ def quality(text: Path, seconds: float) -> None:
     }
     curves: dict[str, list[dict[str, float]]] = {}
     for name, settings in models.items():
-        run, spent, step = our_run(base | settings), 0.0, 0
-        take_step, curves[name] = train.choose_step(run), []
+        run = our_run(base | settings)
+        take_step = train.choose_step(run)
+        curves[name] = []
+        spent = 0.0
+        step = 0
         for part in range(1, 6):
             while spent < seconds * part / 5:
-                started, step = time.perf_counter(), step + 1
+                started = time.perf_counter()
+                step += 1
                 train.set_lr(run, 1 + int(spent / seconds * run.steps))
                 take_step(train.get_batch(run, step))
                 spent += time.perf_counter() - started
@@ -118,4 +124,7 @@ def quality(text: Path, seconds: float) -> None:
 
 
 if __name__ == "__main__":
-    speed() if sys.argv[1] == "speed" else quality(Path(sys.argv[2]), float([*sys.argv, 60][3]))
+    if sys.argv[1] == "speed":
+        speed()
+    else:
+        quality(Path(sys.argv[2]), float(sys.argv[3]) if sys.argv[3:] else 60)

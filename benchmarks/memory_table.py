@@ -13,8 +13,8 @@ SAVERS = {
     "flatllama, eager": {"train.compile": False},
     "+ activation checkpointing": {"train.activation_checkpointing": True},
     "+ 8-bit AdamW": {"optim.name": "adamw8bit"},
-    "+ step in backward": {"optim.in_backward": True},
     "+ bf16 weights": {"train.dtype": "bf16"},
+    "+ step in backward": {"optim.in_backward": True},
 }
 
 

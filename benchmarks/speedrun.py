@@ -43,10 +43,10 @@ def main(data: str, peer_folder: str, *peer_command: str) -> None:
         print("the peer:", [line for line in output.splitlines() if "val" in line][-1:], flush=True)
         row = [seed, f"{peer_seconds:.1f}"]
         for seconds, loss in results:
-            row += [f"{loss:.3f}", f"{seconds:.1f}", f"{seconds / peer_seconds:.3f}"]
+            row += [f"{loss:.3f}", f"{seconds:.1f}", f"{peer_seconds / seconds:.1f}"]
         print(row, flush=True)
         rows.append(row)
-    table(["seed", "peer, s", *(cell for name in names for cell in (f"{name}: loss", "s", "ratio"))], *rows)
+    table(["seed", "peer, s", *(cell for name in names for cell in (f"{name}: loss", "s", "times as fast"))], *rows)
 
 
 if __name__ == "__main__":
