@@ -111,26 +111,29 @@ def choose_compiler(
     if not is_wanted or hardware.compiler_lacks(device):
         return None
     compiler: Any = hardware.find_compiler(device)
-    # Parts of a length that is not fixed take minutes to compile, and in fp32 a single part gains nothing.
-    parts = 1 if has_examples(inputs.train) else 4
-    is_faster = parts > 1 or model.compute_dtype == torch.bfloat16
-    if is_faster and held_scores(config, device, model, ranks):
-        return partial(compiler, backend=cpu_attention.before(hardware.compiler_backend(), parts))
+    if not held_scores(config, device, model, ranks):
+        return compiler
+    if not has_examples(inputs.train):
+        return partial(compiler, backend=cpu_attention.wrap_backend(hardware.compiler_backend(), slices=4))
+    # Examples vary in length, and slices that vary take minutes to compile. Unsliced, it gains only in bf16.
+    if model.compute_dtype == torch.bfloat16:
+        return partial(compiler, backend=cpu_attention.wrap_backend(hardware.compiler_backend(), slices=1))
     return compiler
 
 
 def held_scores(config: Config, device: torch.device, model: Model, ranks: int) -> int:
-    """How many attention scores a compiled block holds at once with cpu_attention.py, or 0 if that does not suit."""
-    length = config.data.seq_len
-    scores = config.rows_at_once(ranks) * model.config.n_heads * length**2
-    is_candidate = device.type == "cpu" and model.config.arch == "llama" and not config.train.activation_checkpointing
-    return scores if is_candidate and length in cpu_attention.LENGTHS and scores <= cpu_attention.MOST_SCORES else 0
+    """How many attention scores a compiled block holds at most with cpu_attention.py, or 0 if the run is not for it."""
+    if device.type != "cpu" or model.config.arch != "llama" or config.train.activation_checkpointing:
+        return 0
+    scores = config.rows_at_once(ranks) * model.config.n_heads * config.data.seq_len**2
+    return scores if cpu_attention.pays(config.data.seq_len, scores) else 0
 
 
 def wrap_blocks(model: Model, recomputes_all: bool, compiler: Compiler | None, has_any_length: bool) -> None:
     """Activation checkpointing, then compiling. Wrapping `forward`, and not the module, keeps parameters' names clean.
 
-    A block that is recomputed keeps only its input for backward, and runs again there to get the rest.
+    With `recomputes_all`, a block keeps only its input for backward, and runs again there to get the rest. Without
+    it, a compiled block still computes the cheap things again: see `keep_only_products`.
     """
     for block in blocks_of(model):
         forward: Any = block.forward
@@ -144,21 +147,27 @@ def wrap_blocks(model: Model, recomputes_all: bool, compiler: Compiler | None, h
         block.forward = forward  # type: ignore[method-assign]
 
 
-def _with_input_gradient(forward: Callable[..., Tensor], x: Tensor, *rest: Any) -> Tensor:
-    """Under LoRA, only the first block's input needs no gradient. That would get it compiled code of its own."""
+def _with_input_gradient(forward: Callable[..., Tensor], x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """Under LoRA, every block's input needs a gradient but the first's, which would get that block compiled apart."""
     if torch.is_grad_enabled() and not x.requires_grad:
         x = x.detach().requires_grad_()
-    return forward(x, *rest)
+    return forward(x, *args, **kwargs)
 
 
 def keep_only_products(_context: Any, operator: Any, *_args: Any, **_kwargs: Any) -> CheckpointPolicy:
-    """Compiled, norms and SwiGLU are as cheap to compute again as to read back, and they are a third of a block."""
+    """Which operators' results a compiled block keeps for backward: those of its linear layers and attention kernel.
+
+    The rest is computed again. Norms and SwiGLU cost no more so than to read back, and they are a third of a block.
+    The batched products of cpu_attention.py do cost time, but their scores would take the most memory of all.
+    """
     name = str(operator)
-    # An int8 matmul ends with the conversion. Whatever lies before something that is kept need not be kept itself.
+    # convert_element_type is the last step of a linear layer in quant.py. With that kept, its int32 sums need not be.
     is_costly = any(word in name for word in ("attention", "_mm", "prims.convert_element_type"))
     if name.startswith("aten.mm."):
-        inner, columns = _args[1].shape[-2:]
-        is_costly = columns < 8 * inner  # LoRA's second product is as wide as the layer's own, and nearly free
+        inner, columns = _args[1].shape
+        is_costly = (
+            columns < 8 * inner
+        )  # but not LoRA's product from a thin rank to a wide result, which is nearly free
     return CheckpointPolicy.MUST_SAVE if is_costly else CheckpointPolicy.PREFER_RECOMPUTE
 
 

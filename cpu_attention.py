@@ -3,8 +3,9 @@
 torch's CPU kernel works in tiles so small that setting up each product takes longer than computing it. A few large
 products are two or three times as fast in bf16, once the compiler has fused the softmax between them.
 
-The model does not know of this. Its call of F.scaled_dot_product_attention is replaced in the compiler's graph, and
-only if it asks for plain causal attention, so a changed model gets what it asks for.
+The model does not know of this. `assemble.choose_compiler` decides which runs get it, and the model's call of
+F.scaled_dot_product_attention is then replaced in the compiler's graph. If that call has been edited in any way, it is
+left alone.
 """
 
 import math
@@ -17,20 +18,22 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-LENGTHS = range(256, 1025)  # shorter rows gain too little to repay the compiling, and longer ones fall out of the cache
-MOST_SCORES = 2**25  # in a micro-batch, since they are held at once
+
+def pays(length: int, scores: int) -> bool:
+    """Shorter rows do not repay the compiling, and longer ones gain little. A micro-batch holds all its `scores`."""
+    return 256 <= length <= 1024 and scores <= 2**25
 
 
-def causal_attention(q: Tensor, k: Tensor, v: Tensor, parts: int) -> Tensor:
+def causal_attention(q: Tensor, k: Tensor, v: Tensor, slices: int) -> Tensor:
     """For q of (batch, heads, time, head_dim), and k and v of (batch, kv_heads, time, head_dim).
 
-    Each part of the queries skips the keys after it, so four parts have 5/8 of the work of one.
+    Each slice of the queries skips the keys after it, so four slices have 5/8 of the work of one.
     """
     time = q.shape[2]
     results = []
-    for i in range(parts):
-        start = time * i // parts
-        end = time * (i + 1) // parts
+    for i in range(slices):
+        start = time * i // slices
+        end = time * (i + 1) // slices
         results.append(_attend_last(q[:, :, start:end], k[:, :, :end], v[:, :, :end]))
     return torch.cat(results, dim=2)
 
@@ -47,7 +50,7 @@ def _attend_last(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
 
 
 @cache  # blocks share their compiled code only if they share their backend
-def before(backend: str, parts: int) -> Callable[..., Any]:
+def wrap_backend(backend: str, slices: int) -> Callable[..., Any]:
     """A backend for torch.compile, which puts this attention into the graph, and hands that on to `backend`."""
 
     def compile_graph(graph: GraphModule, inputs: list[Any]) -> Any:
@@ -56,7 +59,7 @@ def before(backend: str, parts: int) -> Callable[..., Any]:
                 for node in filter(_is_plain_causal_attention, module.graph.nodes):
                     node.target = causal_attention
                     node.args = node.args[:3]
-                    node.kwargs = {"parts": parts}
+                    node.kwargs = {"slices": slices}
                 module.recompile()
         return torch._dynamo.lookup_backend(backend)(graph, inputs)
 

@@ -44,7 +44,7 @@ class Corpus:
     stream: np.ndarray  # (tokens,): documents, end to end
     rows: np.ndarray  # (rows, seq_len + 1): windows that came ready-made, of which most corpora have none
     seq_len: int
-    fingerprint: str  # of the tokens themselves, so that moving or touching the files changes nothing
+    fingerprint: str  # of all the tokens, even after a split; moving or touching the files changes nothing
     report: Report = field(default_factory=Report)
 
     def batch(self, indices: Sequence[int | None]) -> tuple[np.ndarray, np.ndarray]:

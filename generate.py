@@ -250,13 +250,14 @@ def _last_logits(hidden: Tensor, weight: Tensor) -> Tensor:
 
 
 def _eager_step(model: Model, cache: Any, tokens: Tensor) -> Tensor:
-    """On a CPU with bf16, torch hands every matmul to oneDNN. For a single row, its own kernel is the faster."""
-    was_enabled = torch.backends.mkldnn.enabled
-    torch.backends.mkldnn.enabled = was_enabled and len(tokens) > 1
+    """A CPU's bf16 matmuls go to oneDNN, but for one row torch's own kernel is faster. Nothing else minds the flag."""
+    onednn: Any = torch.backends.mkldnn
+    was_enabled = onednn.enabled
+    onednn.enabled = was_enabled and len(tokens) > 1
     try:
         return model(tokens, cache, _last_logits)
     finally:
-        torch.backends.mkldnn.enabled = was_enabled
+        onednn.enabled = was_enabled
 
 
 @contextmanager

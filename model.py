@@ -280,7 +280,7 @@ def initial_weight(model: "Model", name: str, seed: int, device: torch.device, o
 
 @torch.no_grad()
 def init_weights(model: "Model", seed: int | None = None) -> None:
-    """Give the model fresh weights, by default with a seed from torch's generator. On a CPU they are a run's own."""
+    """Give the model fresh weights: those of a CPU run with that train.seed. By default, torch draws a seed."""
     if model.head_weight.is_meta:  # it has shapes and no values
         return
     if seed is None:
@@ -536,7 +536,7 @@ def blocks_of(model: nn.Module) -> list[Block]:
     return [module for module in model.modules() if isinstance(module, Block)]
 
 
-# Workarounds for kernels and compilers. They change speed and memory, and no result.
+# Workarounds for kernels and compilers. They change speed, memory and rounding, and no formula.
 
 
 def suit_kernel(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:

@@ -155,7 +155,7 @@ def _weight_gradient(grad: Tensor, x: Tensor, recipe: Recipe) -> Tensor:
 def _linear(x: Tensor, weight: Any, bias: Tensor | None = None) -> Tensor:
     """What F.linear does with a converted weight."""
     rows = x.reshape(-1, x.shape[-1])
-    is_few = rows.shape[0] <= MOST_DECODED_ROWS and rows.shape[1] % 32 == 0
+    is_few = rows.shape[0] <= MOST_DECODED_ROWS and rows.shape[1] % 32 == 0  # the kernel reads whole vectors
     is_decoding = is_few and weight.recipe.mode == "int8" and not torch.is_grad_enabled()
     out = _decode(rows, weight) if is_decoding else _Linear.apply(rows, weight)
     out = out.to(x.dtype).reshape(*x.shape[:-1], out.shape[1])
@@ -546,7 +546,7 @@ def _decode(rows: Tensor, weight: Any) -> Tensor:
     """For a few tokens, where the time goes into reading the weights: read each code once, and make no float copy."""
     if torch.compiler.is_compiling() and (rows.shape[0] == 1 or not rows.is_cpu):
         return _product_by_words(rows.float(), weight.codes) * weight.scale.T
-    if rows.is_cpu:  # it takes only bf16. Rounding a scale to that adds an eighth of the error that the codes have
+    if rows.is_cpu:  # this kernel wants rows and scales in bf16, whose rounding is far finer than that of the codes
         return torch._weight_int8pack_mm(rows.bfloat16().contiguous(), weight.codes, weight.scale.bfloat16().view(-1))
     return _Linear.apply(rows, weight)
 
@@ -558,5 +558,6 @@ def _product_by_words(rows: Tensor, codes: Tensor) -> Tensor:
     lanes = rows.reshape(count, columns // 4, 4).permute(2, 0, 1).contiguous()  # lane i meets byte i of each word
     # as_strided makes the compiler finish the lanes first, and not fuse what made them into every sum.
     lanes = lanes.as_strided(lanes.shape, lanes.stride())
-    products = [lanes[i, :, None] * (words << 24 - 8 * i >> 24) for i in range(4)]
+    # Shifting a byte to the top, and then down to the bottom, extends its sign.
+    products = [lanes[i, :, None] * ((words << (24 - 8 * i)) >> 24) for i in range(4)]
     return (products[0] + products[1] + products[2] + products[3]).sum(-1)

@@ -160,7 +160,7 @@ def get_batch(run: Run, step: int) -> Batch:
 
 
 def load_rows(run: Run, rows: list[int | None], step: int, sample_labels: bool = False) -> MicroBatch:
-    """Read one micro-batch, and move it to the device. Running text has no packing and no IGNORE to speak of."""
+    """Read one micro-batch, and move it to the device. Plain pretraining needs only `inputs` and `targets`."""
     to_device = run.world.to_device
     inputs, targets = pad_for_gpu(run, *run.train_data.batch(rows))  # each (rows, time)
     packing = {}

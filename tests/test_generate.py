@@ -185,3 +185,10 @@ def test_a_chat_remembers_its_turns(main):
     (first,) = greedy([chat])
     (second,) = greedy([[*chat, {"role": "assistant", "content": first}, {"role": "user", "content": "two"}]])
     assert main("--chat", "--system", "s", stdin=b"one\n\ntwo\n") == f"{first}\n{second}\n"
+
+
+@pytest.mark.parametrize("was_enabled", [True, False])
+def test_decoding_leaves_onednn_as_it_was_even_between_tokens(monkeypatch, was_enabled):
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", was_enabled)
+    for _ in stream_tokens(random_llama(), [[1, 2]], 3, partial(torch.argmax, dim=-1)):
+        assert torch.backends.mkldnn.enabled == was_enabled

@@ -2,6 +2,7 @@ import copy
 import json
 import math
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -68,8 +69,9 @@ def test_integer_products_are_exact_at_extreme_values_and_odd_shapes(device):
 @pytest.mark.skipif(not torch.cpu.get_capabilities().get("avx2"), reason="needs x86")
 def test_without_vnni_7_bits_keep_products_exact_and_start_up_says_so(tmp_path, text_file):
     program = (
-        "import sys, torch, quant, helpers, test_quant\n"
+        "import sys, torch, hardware, quant, helpers, test_quant\n"
         "assert quant.choose_kernel(torch.device('cpu')) == ('onednn', 63)\n"
+        "assert not hardware.has_fast_bf16(torch.device('cpu'))\n"
         "test_quant.check_products('onednn', 63)\n"
         "helpers.run(*sys.argv[1:], {'quant.mode': 'int8_mixed', 'train.compile': True})"
     )
@@ -308,11 +310,31 @@ def test_autograd_grad_through_a_recomputed_layer_gives_the_gradient_of_backward
 
 
 @pytest.mark.parametrize("mode", ["int8", "ternary"])
-def test_one_compiled_token_is_computed_as_an_eager_one(mode):
+def test_one_compiled_token_is_computed_exactly(mode):
     """The compiler does not see every attribute of a subclass, and must not take the weight for plain floats."""
     layer = random_llama().requires_grad_(False).layers[0].mlp
     quant.convert(layer, mode)
     x = torch.randn(1, 1, 64)
     torch.compiler.reset()
     with torch.no_grad():
-        torch.testing.assert_close(torch.compile(layer, backend="aot_eager", fullgraph=True)(x), layer(x))
+        compiled = torch.compile(layer, backend="aot_eager", fullgraph=True)(x)
+        if mode == "int8":  # its eager kernel rounds to bf16, so compare with floats of the same values
+            quant.unconvert(layer)
+        torch.testing.assert_close(compiled, layer(x))
+
+
+@pytest.mark.parametrize("count", [1, 3])
+def test_reading_codes_as_words_gives_the_exact_product(count):
+    codes = torch.arange(-128, 128, dtype=torch.int8).repeat(5)[torch.randperm(1280)].view(20, 64)
+    rows = torch.randint(-99, 100, (count, 64)).float()
+    assert torch.equal(quant._product_by_words(rows, codes), rows @ codes.float().T)
+
+
+def test_compiled_code_is_not_reused_after_an_edit_to_quant(tmp_path, monkeypatch):
+    layer = nn.Linear(8, 8)
+    convert(layer, "int8_mixed")
+    before = layer.weight._stable_hash_for_caching()
+    edited = tmp_path / "quant.py"
+    edited.write_bytes(Path(quant.__file__).read_bytes().replace(b".round()", b".floor()"))
+    monkeypatch.setattr(quant, "__file__", str(edited))
+    assert layer.weight._stable_hash_for_caching() != before
