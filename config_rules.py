@@ -125,7 +125,7 @@ REFUSED = [
     ("privacy", "data.val_fraction", "validation loss has no noise. Give public examples as data.val"),
     ("privacy", "data.pack", "each example is clipped in a row of its own. Leave data.pack on auto"),
     ("privacy", "data.shuffle = false", "the guarantee rests on random sampling. Leave data.shuffle on"),
-    ("privacy", "train.shard_size", "a private run keeps a whole model on each rank. Set it to 0"),
+    ("privacy", "train.shard_size", "a private run never shards, so the key has no use. Leave it at 0"),
     ("privacy", "train.resume_from", "a branch would spend the budget twice. Resume the run itself, or use model.init"),
     ("privacy", "data.weights", "the guarantee rests on sampling all examples alike. Remove the weights"),
 ]

@@ -26,7 +26,7 @@ from cli import add_model_arguments, clear_errors, printable
 from convert_weights import load_model
 from files import decode_text
 from hardware import Compiler, find_compiler, tune_malloc
-from model import Block, KVCache, Model, blocks_of, linear
+from model import KVCache, Model, blocks_of, linear
 from prompt_file import Row, read_prompts
 from tokenizer import ByteTokenizer, Message, TextStream, Tokenizer
 
@@ -266,10 +266,10 @@ def _decode_step(model: Model, cache: Any, compiler: Compiler | None) -> Iterato
     if compiler is None:
         yield partial(_eager_step, model, cache)
         return
-    forward = compiler(Block.forward, dynamic=True)
     with ExitStack() as stack:
         for block in blocks_of(model):
             stack.callback(setattr, block, "forward", block.forward)
+            forward = compiler(type(block).forward, dynamic=True)  # without the wrappers of a run that is training
             block.forward = partial(forward, block)  # type: ignore[method-assign]
         step = partial(model, cache=cache, head=compiler(_last_logits))
         yield _graphed(step, cache) if isinstance(cache, KVCache) and cache.length.is_cuda else step

@@ -10,7 +10,7 @@ import generate as generate_module
 from cli import printable
 from convert_weights import load_model
 from generate import Continuation, generate, pick, stream_tokens
-from model import MegabyteConfig, build
+from model import Block, MegabyteConfig, build
 from tokenizer import load_tokenizer
 
 from helpers import random_llama, save_model
@@ -192,3 +192,14 @@ def test_decoding_leaves_onednn_as_it_was_even_between_tokens(monkeypatch, was_e
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", was_enabled)
     for _ in stream_tokens(random_llama(), [[1, 2]], 3, partial(torch.argmax, dim=-1)):
         assert torch.backends.mkldnn.enabled == was_enabled
+
+
+def test_compiled_decoding_runs_a_changed_blocks_own_forward():
+    class Halved(Block):
+        def forward(self, x, places, cache):
+            return super().forward(x, places, cache) / 2
+
+    model = random_llama()
+    model.layers[0].__class__ = Halved
+    compiled = logits_while_decoding(model, [[1, 2]], 3, partial(torch.compile, backend="eager"))
+    torch.testing.assert_close(compiled, logits_while_decoding(model, [[1, 2]], 3))
