@@ -157,7 +157,7 @@ def _with_input_gradient(forward: Callable[..., Tensor], x: Tensor, *args: Any, 
 def keep_only_products(_context: Any, operator: Any, *_args: Any, **_kwargs: Any) -> CheckpointPolicy:
     """Which operators' results a compiled block keeps for backward: those of its linear layers and attention kernel.
 
-    The rest is computed again. Norms and SwiGLU cost no more so than to read back, and they are a third of a block.
+    The rest is computed again. Norms and SwiGLU, a third of a block, are as quick to compute as to read back.
     The batched products of cpu_attention.py do cost time, but their scores would take the most memory of all.
     """
     name = str(operator)
@@ -165,9 +165,7 @@ def keep_only_products(_context: Any, operator: Any, *_args: Any, **_kwargs: Any
     is_costly = any(word in name for word in ("attention", "_mm", "prims.convert_element_type"))
     if name.startswith("aten.mm."):
         inner, columns = _args[1].shape
-        is_costly = (
-            columns < 8 * inner
-        )  # but not LoRA's product from a thin rank to a wide result, which is nearly free
+        is_costly = columns < 8 * inner  # LoRA's product from a thin rank to a wide result is nearly free
     return CheckpointPolicy.MUST_SAVE if is_costly else CheckpointPolicy.PREFER_RECOMPUTE
 
 

@@ -251,13 +251,15 @@ def test_a_packed_bitnet_scores_as_in_training_at_an_eighth_of_the_size(tmp_path
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("tied", [False, True])
-def test_int8_decoding_stays_close_to_float_compiled_or_not(tmp_path, device, tied, backend):
+@pytest.mark.parametrize("prompts", [[[1, 2, 3]], [[1, 2, 3], [4], [5, 6]]], ids=["alone", "batch"])
+def test_int8_decoding_stays_close_to_float_compiled_or_not(tmp_path, device, tied, prompts, backend):
     folder = save_model(model := random_llama(tie_embeddings=tied, n_layers=1), tmp_path / "m")
-    small, exact = load_model(folder, device=device, quant="int8")[0], logits_while_decoding(model, [[1, 2, 3]], 3)
+    small = load_model(folder, device=device, quant="int8")[0]
+    exact = logits_while_decoding(model, prompts, 3)
     assert small.head_weight.codes.dtype == torch.int8
     compiled = partial(torch.compile, backend="inductor" if device == "cuda" else backend)
     for compiler in (None, compiled) if tied else (None,):
-        assert 0 < distances([logits_while_decoding(small, [[1, 2, 3]], 3, compiler)], [exact])[0] < 0.05
+        assert 0 < distances([logits_while_decoding(small, prompts, 3, compiler)], [exact])[0] < 0.05
 
 
 @pytest.mark.parametrize("mode", ["int8_mixed", "int8_weights", "int8"])
