@@ -544,7 +544,8 @@ def _register_operators() -> None:
 
 def _decode(rows: Tensor, weight: Any) -> Tensor:
     """For a few tokens, where the time goes into reading the weights: read each code once, and make no float copy."""
-    if torch.compiler.is_compiling() and (rows.shape[0] == 1 or not rows.is_cpu):
+    is_compiling = torch.compiler.is_compiling() or type(rows) is not Tensor  # torch 2.11 shows only its stand-ins
+    if is_compiling and (rows.shape[0] == 1 or not rows.is_cpu):
         return _product_by_words(rows.float(), weight.codes) * weight.scale.T
     if rows.is_cpu:  # this kernel wants rows and scales in bf16, whose rounding is far finer than that of the codes
         return torch._weight_int8pack_mm(rows.bfloat16().contiguous(), weight.codes, weight.scale.bfloat16().view(-1))
