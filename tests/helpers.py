@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import resource
 import runpy
+import signal
 import socket
 import subprocess
 import sys
@@ -149,6 +150,7 @@ def launch(script, *arguments, ranks=0, stdin="", env=None, **options):
 
 def _as_main(script, arguments, environment, streams, largest_file):
     os.environ.update(environment)
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # the tests themselves may run under nohup
     if largest_file:
         resource.setrlimit(resource.RLIMIT_FSIZE, (largest_file, largest_file))
     for number, path in enumerate(streams):
