@@ -99,6 +99,10 @@ def wants_compiler(config: Config, device: torch.device, flops: float) -> bool:
     return device.type == "cuda" or flops > COMPILE_PAYS_FROM
 
 
+def will_compile(config: Config, device: torch.device, flops: float) -> bool:
+    return wants_compiler(config, device, flops) and not hardware.compiler_lacks(device)
+
+
 def planned_flops(config: Config, data: Data, steps: int, model: Model) -> float:
     tokens = steps * config.train.batch_size * data.token_count / len(data)
     return tokens * model.flops_per_token(config.data.seq_len)
@@ -107,8 +111,7 @@ def planned_flops(config: Config, data: Data, steps: int, model: Model) -> float
 def choose_compiler(
     config: Config, device: torch.device, inputs: Inputs, model: Model, ranks: int = 1
 ) -> Compiler | None:
-    is_wanted = wants_compiler(config, device, planned_flops(config, inputs.train, inputs.steps, model))
-    if not is_wanted or hardware.compiler_lacks(device):
+    if not will_compile(config, device, planned_flops(config, inputs.train, inputs.steps, model)):
         return None
     compiler: Any = hardware.find_compiler(device)
     if not held_scores(config, device, model, ranks):

@@ -78,9 +78,7 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
             # The chain rule through logits = hidden @ weight.T.
             if ctx.hidden_grad is not None:
                 ctx.hidden_grad[chunk] = gradient @ weight
-            if ctx.weight_grad is not None and hidden.dtype == torch.float32:
-                ctx.weight_grad.addmm_(gradient.T, hidden[chunk])
-            elif ctx.weight_grad is not None:
+            if ctx.weight_grad is not None:
                 _add_product(ctx.weight_grad, gradient.T, hidden[chunk])
             del logits, gradient  # before the next chunk's are made
         return loss
@@ -132,7 +130,10 @@ def _by_slices(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
-    """total += a @ b, for an fp32 total and bf16 factors."""
+    """total += a @ b, for an fp32 total."""
+    if a.dtype == torch.float32:
+        total.addmm_(a, b)
+        return
     parts = 16 if total.is_cpu else 1
     for total_rows, a_rows in zip(total.chunk(parts), a.chunk(parts), strict=True):
         total_rows += a_rows @ b

@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 
 import checkpoint
 import hardware
-from assemble import empty_model, held_scores, make_optimizer, planned_flops, wants_compiler
+from assemble import empty_model, held_scores, make_optimizer, planned_flops, wants_compiler, will_compile
 from cli import say
 from config import Config, resolve
 from coordination import on_first_rank
@@ -221,7 +221,7 @@ def report(config: Config, model: Model, device: torch.device, ranks: int, make_
     tokens = steps * per_step or 10**9
     flops = tokens * model.flops_per_token(config.data.seq_len)
     is_planned_gpu = device.type == "cuda" and not torch.cuda.is_available()
-    is_compiled = wants_compiler(config, device, flops) and (is_planned_gpu or not hardware.compiler_lacks(device))
+    is_compiled = wants_compiler(config, device, flops) if is_planned_gpu else will_compile(config, device, flops)
     parts = estimate(config, model, device, ranks, make_optimizer, is_compiled)
     if device.type == "cuda":  # the host holds one tensor at a time, to load, save or export it
         largest = 4 * max(p.numel() for p in model.parameters())
@@ -255,7 +255,7 @@ def check_fits(config: Config, world: World, inputs: Inputs, first_step: int) ->
     needed = sum(map(_stored_bytes, model.parameters())) / config.shard_count(world.size)
     if needed <= total:  # or even the optimizer's probes could be too large
         flops = planned_flops(config, inputs.train, inputs.steps, model)
-        is_compiled = wants_compiler(config, world.device, flops) and not hardware.compiler_lacks(world.device)
+        is_compiled = will_compile(config, world.device, flops)
         parts = estimate(config, model, world.device, world.size, partial(make_optimizer, config), is_compiled)
         needed += parts.get("optimizer", 0)
     available = f"each rank has {total / GB:,.1f} GB"

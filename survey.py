@@ -14,6 +14,7 @@ from functools import cache
 from itertools import islice
 from pathlib import Path
 
+from config_keys import HEADER
 from files import (
     STDLIB,
     NotText,
@@ -45,7 +46,6 @@ SAMPLE_ROWS = 200  # a later row that does not suit the file is caught when the 
 CARD = re.compile(r"(readme|licen[cs]e|citation|changelog|notice|copying|data(set)?_?card)([-_.].*)?", re.IGNORECASE)
 HUB_CARD = re.compile(rb"---\s(.*\n)*?(dataset_info|configs|task_categories|size_categories|pretty_name|license):")
 SCRIPTS = "py|sh|ipynb|ya?ml|toml|cff|bib|md5|sha256"
-RUN_HEADER = b"# The settings of this run, written by flatllama."  # opens a run's config.toml
 RUN_FILES = re.compile(
     r"config\.(toml|partial)|metrics\..*|checkpoints|best|(model|adapter)(_after.*)?|tensorboard|wandb|[0-9a-f]{16}[-.].*"
 )
@@ -195,7 +195,7 @@ def _is_ours(path: Path, source: str, reading: Reading, is_run: Callable[[Path],
 def _is_run(folder: Path) -> bool:
     try:
         with (folder / "config.toml").open("rb") as file:
-            return file.read(len(RUN_HEADER)) == RUN_HEADER
+            return file.read(len(HEADER)) == HEADER.encode()
     except OSError:
         return False
 

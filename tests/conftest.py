@@ -15,7 +15,7 @@ except ImportError:
 
 
 def pytest_addoption(parser):
-    parser.addoption("--exhaustive", action="store_true", help="every pair alone, 100 kills, long fuzzing, 70B")
+    parser.addoption("--exhaustive", action="store_true", help="every pair alone, 301 kills, long fuzzing, 70B")
 
 
 @pytest.fixture(scope="session")
