@@ -132,8 +132,10 @@ def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
     for size in (256, 512, 1024, 2048, 4096, 8192):
         x, out = torch.ones(2, size, size, dtype=dtype, device=device)
         seconds = min(timeit.repeat(partial(_multiply, x, out), number=1, repeat=4))
-        best = max(best, 2 * size**3 / seconds)
-        if size >= 512 and seconds > 0.002:  # long enough to be near the peak; the next would hold up the start
+        rate = 2 * size**3 / seconds
+        is_rising = rate > 1.5 * best  # on a busy machine, a small product's time is mostly waiting for a core
+        best = max(best, rate)
+        if seconds > 0.002 and not is_rising:  # near the peak; the next size would hold up the start
             break
     return best
 

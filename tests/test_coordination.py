@@ -70,3 +70,14 @@ def test_a_fault_keeps_its_traceback_and_a_mistake_is_one_printable_line(monkeyp
 def test_a_card_is_not_taken_for_one_with_a_shorter_name():
     assert hardware.data_sheet_flops("NVIDIA A100-SXM4-80GB") == 312e12
     assert hardware.data_sheet_flops("NVIDIA RTX A1000") is None
+
+
+@pytest.mark.parametrize("wait", [0, 0.008])
+def test_waiting_for_a_core_is_not_taken_for_a_slow_device(monkeypatch, wait):
+    def timings(multiply, number, repeat):
+        size = len(multiply.args[0])
+        return [wait + 2 * size**3 / 1e11] * repeat
+
+    monkeypatch.setattr(hardware.timeit, "repeat", timings)
+    uncached = hardware.peak_flops.__wrapped__
+    assert 0.9e11 < uncached(torch.device("cpu"), torch.float32) < 1.01e11
