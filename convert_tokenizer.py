@@ -150,14 +150,20 @@ NORMAL, UNKNOWN, CONTROL, USER_DEFINED, BYTE = 1, 2, 3, 4, 6  # kinds of piece
 MODEL_TYPE, BYTE_FALLBACK = 3, 35  # of the trainer
 BPE = 2  # a model type
 CHARACTER_TABLE, ADDS_SPACE, REMOVES_SPACES = 2, 3, 4  # of the normalizer
+_DAMAGED = "tokenizer.model is damaged; get that file again, or name another in data.tokenizer"
 
 
 def _sentencepiece(tokenizer: SentencePiece) -> dict[str, Any]:
-    fields = _read_protobuf(tokenizer.files["tokenizer.model"])
-    trainer = _read_protobuf(b"".join(fields[TRAINER]))
-    normalizer = _read_protobuf(b"".join(fields[NORMALIZER]))
-    kinds = [(_read_protobuf(piece)[KIND] or [NORMAL])[-1] for piece in fields[PIECES]]
+    try:
+        fields = _read_protobuf(tokenizer.files["tokenizer.model"])
+        trainer = _read_protobuf(b"".join(fields[TRAINER]))
+        normalizer = _read_protobuf(b"".join(fields[NORMALIZER]))
+        kinds = [(_read_protobuf(piece)[KIND] or [NORMAL])[-1] for piece in fields[PIECES]]
+    except (IndexError, TypeError):
+        raise ValueError(_DAMAGED) from None
     names = sorted(tokenizer.vocabulary, key=tokenizer.vocabulary.__getitem__)
+    if len(names) != len(kinds):  # SentencePiece passes over what it cannot read, and every later id shifts
+        raise ValueError(_DAMAGED)
     scores = [tokenizer.model.get_score(i) for i in range(len(names))]
     unknown_id = tokenizer.model.unk_id()
 
