@@ -11,30 +11,9 @@ from pathlib import Path
 from types import NoneType, UnionType
 from typing import Any, get_args, get_origin
 
-from cli import command, say
-from config_keys import (  # noqa: F401
-    DTYPE_NAMES,
-    HEADER,
-    KEYS,
-    OPTIMIZERS,
-    PROJECTIONS,
-    VERSION,
-    Config,
-    DataSettings,
-    LoraSettings,
-    ModelSettings,
-    OptimSettings,
-    PrivacySettings,
-    QuantSettings,
-    ScheduleSettings,
-    TrainSettings,
-    explain,
-    key,
-    nearest,
-    show,
-)
-from config_rules import REFUSED, features, model_config, resolve  # noqa: F401
-from files import decode_text
+from support.reading.files import decode_text
+from support.running.config_keys import KEYS, VERSION, Config, explain, nearest, show
+from support.running.messages import Mistake, command, say
 
 SHIPPED = Path(__file__).parent / "configs"
 SYNONYMS = {"float32": "fp32", "bfloat16": "bf16"}
@@ -94,11 +73,11 @@ def _split_flags(arguments: list[str]) -> dict[str, list[str]]:
         elif typed:
             values.append(argument)
         else:
-            raise ValueError(f"{argument}: expected --config FILE or --section.key VALUE")
+            raise Mistake(f"{argument}: expected --config FILE or --section.key VALUE")
     for name, values in typed.items():
         if (name == "config" and len(values) != 1) or (name in KEYS and not values):
             is_bool = name in KEYS and "bool" in str(KEYS[name].type)
-            raise ValueError(f"--{name} needs one value{' (true or false)' if is_bool else ''}")
+            raise Mistake(f"--{name} needs one value{' (true or false)' if is_bool else ''}")
     return typed
 
 
@@ -139,18 +118,18 @@ def _read_toml(path: Path) -> Iterator[tuple[str, Any]]:
         known = [*map(str, path.parent.glob("*.toml")), *(shipped.stem for shipped in SHIPPED.glob("*.toml"))]
         raise FileNotFoundError(f"{path}: no such config{nearest(str(path), known, is_key=False)}") from None
     if len(content) > MAX_BYTES:
-        raise ValueError(f"{path} is over {MAX_BYTES // 2**20} MB, the limit for a config; is it a data file?")
+        raise Mistake(f"{path} is over {MAX_BYTES // 2**20} MB, the limit for a config; is it a data file?")
     text = decode_text(content, path)
     if TOO_DEEP.search(text):
-        raise ValueError(f"{path}: a key nests over 32 levels deep, which is the limit; ours are section.key")
+        raise Mistake(f"{path}: a key nests over 32 levels deep, which is the limit; ours are section.key")
     try:
         document = tomllib.loads(text)
     except RecursionError:
-        raise ValueError(f"{path}: its values nest too deep; none of ours is more than a list") from None
+        raise Mistake(f"{path}: its values nest too deep; none of ours is more than a list") from None
     except ValueError as error:
-        raise ValueError(f"{path} is not valid TOML: {error}") from None
+        raise Mistake(f"{path} is not valid TOML: {error}") from None
     if document.pop("version", VERSION) not in range(1, VERSION + 1):
-        raise ValueError(f"{path}: this flatllama reads configs up to version {VERSION}; upgrade it")
+        raise Mistake(f"{path}: this flatllama reads configs up to version {VERSION}; upgrade it")
     for section, keys in document.items():
         if isinstance(keys, dict):
             yield from ((f"{section}.{name}", value) for name, value in keys.items())
@@ -160,24 +139,24 @@ def _read_toml(path: Path) -> Iterator[tuple[str, Any]]:
 
 def _set(config: Config, name: str, value: Any, where: str, is_typed: bool) -> None:
     if name not in KEYS:
-        raise ValueError(f"{where}: there is no key {name:.80}{nearest(name[:80], KEYS) or '; --help lists them'}")
+        raise Mistake(f"{where}: there is no key {name:.80}{nearest(name[:80], KEYS) or '; --help lists them'}")
     kind = KEYS[name].type
     rules = KEYS[name].metadata
     try:
         value = _convert(value, kind, is_typed)
     except (TypeError, ValueError, OverflowError):
-        raise ValueError(f"{where}: {name} must be {_in_words(kind)}, not {value!r:.60}") from None
+        raise Mistake(f"{where}: {name} must be {_in_words(kind)}, not {value!r:.60}") from None
     if rules["choices"] and value is not None:
         value = SYNONYMS.get(value, value)
         if value not in rules["choices"]:
             known = ", ".join(rules["choices"])
-            raise ValueError(f"{where}: {name} is one of {known}, not {value!r}{nearest(value, rules['choices'])}")
+            raise Mistake(f"{where}: {name} is one of {known}, not {value!r}{nearest(value, rules['choices'])}")
     for item in value if isinstance(value, list) else [value]:
         if type(item) in (int, float) and not (rules["least"] <= item < rules["below"] and abs(item) < 2**63):
             upper = f" and below {rules['below']}" if rules["below"] < 2**63 else ", and finite"
-            raise ValueError(f"{where}: {name} must be at least {rules['least']}{upper}, not {item}")
+            raise Mistake(f"{where}: {name} must be at least {rules['least']}{upper}, not {item}")
         if isinstance(item, str) and "\0" in item:
-            raise ValueError(f"{where}: {name} holds a zero byte")
+            raise Mistake(f"{where}: {name} holds a zero byte")
     section, _, short = name.partition(".")
     setattr(getattr(config, section), short, value)
 

@@ -9,29 +9,23 @@ state to save, and step one billion of a trillion tokens is as near as step one.
 """
 
 import hashlib
-import json
 import math
-import os
-import shutil
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from fractions import Fraction
+from itertools import accumulate
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
-from filelock import FileLock
 
-from files import Part, Report, absolute, as_list, check_ids, find_files, map_array, read_jobs
-
-from files import BLOCK, MAX_NESTING, MAX_ROW_CHARS, STDLIB, Content, Progress, Rows  # noqa: F401  # isort: skip
-from files import read_documents, read_rows, text_blocks  # noqa: F401  # isort: skip
+from support.reading.files import BLOCK, map_array
+from support.reading.tally import Report
+from tokenizer import Tokenizer
 
 IGNORE = -100  # a target that does not count
-CACHE_VERSION = 2
-WORKERS = min(32, os.cpu_count() or 1)
 
 
 # Batches.
@@ -129,183 +123,224 @@ def micro_batches(indices: Sequence[int], micro_batch_size: int, rank: int, worl
 # Files to tokens.
 
 
-class Tokenizer(Protocol):
-    bos_id: int | None
-    eos_id: int
-
-    @property
-    def vocab_size(self) -> int: ...
-    @property
-    def fingerprint(self) -> str: ...
-    def encode_array(self, text: str, continues: bool = False) -> np.ndarray: ...
-
-
-def load_corpus(
-    sources: Sequence[str],
-    tokenizer: Tokenizer,
-    seq_len: int,
-    text_field: str | None = "text",
-    cache_dir: str = "",
-    encoding: str = "",
-    files: list[Path] | None = None,
-    keep_old: bool = False,
-) -> Corpus:
-    """Open the tokens of `sources`, or of the chosen `files` among them, and make them first if they are not cached.
-
-    With `text_field=None` the files are raw bytes. `keep_old` spares the tokens of earlier states of the files.
-    """
-    if text_field is None and (tokenizer.vocab_size, tokenizer.eos_id) != (257, 256):
-        raise ValueError("raw bytes need the bytes tokenizer")
-    files = files or find_files(sources)
-    dtype = "<u2" if tokenizer.vocab_size <= 2**16 else "<u4"
-
-    def write(folder: Path, report: Report) -> tuple[str, bool]:
-        return _write_tokens(folder, read_jobs(files, text_field, encoding, report), tokenizer, seq_len, dtype, report)
-
-    recipe = [tokenizer.fingerprint, text_field, encoding]
-    fingerprint, report = cached(cache_dir, sources, recipe, files, seq_len, write, keep_old)
-    stream = map_array(Path(report.cache, "stream.bin"), dtype)
-    rows = map_array(Path(report.cache, "rows.bin"), dtype).reshape(-1, seq_len + 1)
-    corpus = Corpus(stream, rows, seq_len, fingerprint, report)
-    if corpus.token_count == 0:
-        raise ValueError(f"{', '.join(as_list(sources))}: there is no text in {'them' if files[1:] else 'it'}")
-    return corpus
-
-
-def _encode(part: Part, tokenizer: Tokenizer) -> np.ndarray:
-    """A document is BOS, if the model has one, then its text, then the end-of-text token."""
-    if isinstance(part.content, np.ndarray):
-        check_ids(part.content, tokenizer.vocab_size, part.where)
-        return part.content
-    before = [tokenizer.bos_id] if part.opens and tokenizer.bos_id is not None else []
-    after = [tokenizer.eos_id] if part.closes else []
-    if isinstance(part.content, bytes):
-        ids = np.frombuffer(part.content, np.uint8)
-    else:
-        ids = tokenizer.encode_array(part.content, not part.opens)
-    return np.concatenate([np.array(before, int), ids, np.array(after, int)])
-
-
-def _write_tokens(
-    folder: Path, jobs: Iterator[list[Part]], tokenizer: Tokenizer, seq_len: int, dtype: str, report: Report
-) -> tuple[str, bool]:
-    """Returns the fingerprint, and whether some documents came as ids, where seq_len decides which are rows."""
-
-    def encode_job(job: list[Part]) -> list[tuple[Part, np.ndarray]]:
-        return [(part, _encode(part, tokenizer)) for part in job]
-
-    start = tokenizer.eos_id if tokenizer.bos_id is None else tokenizer.bos_id
-    count_controls: Any = getattr(tokenizer, "count_controls", lambda text: {})
-    stream_hash, rows_hash = hashlib.sha256(), hashlib.sha256()
-    has_ids = False
-    with (
-        ThreadPoolExecutor(WORKERS) as pool,  # the tokenizers release the GIL, so threads run in parallel
-        (folder / "stream.bin").open("wb") as stream,
-        (folder / "rows.bin").open("wb") as rows,
-    ):
-        for part, ids in in_order(pool, encode_job, jobs):
-            came_as_ids = isinstance(part.content, np.ndarray)
-            if came_as_ids and len(ids) == seq_len + 1:
-                target, digest = rows, rows_hash
-                report.sequences[part.file] += 1
-            else:
-                target, digest = stream, stream_hash
-                if came_as_ids and ids[-1] != tokenizer.eos_id:
-                    ids = np.append(ids, tokenizer.eos_id)
-                if stream.tell() == 0 and ids[0] != start:  # so that the very first token is a target too
-                    ids = np.append(start, ids)
-                report.tokens[part.file] += len(ids)
-            content = ids.astype(dtype).tobytes()
-            target.write(content)
-            digest.update(content)
-            report.add(part.file, content, rows=int(part.closes))
-            if isinstance(part.content, str):
-                report.controls.update(count_controls(part.content))
-            has_ids = has_ids or came_as_ids
-    return stream_hash.hexdigest()[:16] + rows_hash.hexdigest()[:16], has_ids
-
-
-def in_order(pool: Executor, work: Callable[[Any], list[Any]], jobs: Iterable[Any]) -> Iterator[Any]:
-    """The items of each work(job). Unlike pool.map, it reads no further ahead than the workers can use."""
-    running: deque[Future[list[Any]]] = deque()
-    for job in jobs:
-        running.append(pool.submit(work, job))
-        if len(running) > 2 * WORKERS:
-            yield from running.popleft().result()
-    for future in running:
-        yield from future.result()
-
-
 # The cache. An entry is a folder named RECIPE-STATE, for what was asked and for the files as they then were.
 
 
-def cached(
-    cache_dir: str,
-    sources: Sequence[str],
-    recipe: list[Any],
-    files: list[Path],
-    seq_len: int,
-    write: Callable[[Path, Report], tuple[str, bool]],
-    keep_old: bool,
-) -> tuple[str, Report]:
-    """An entry's fingerprint and report. `write` fills a new one, and says if it holds for this seq_len only."""
-    root = cache_root(cache_dir)
-    name = _hash([CACHE_VERSION, [str(absolute(source)) for source in as_list(sources)], recipe])
-    state = _hash([list(map(str, files)), [(s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in map(os.stat, files)]])
-    general, specific = root / f"{name}-{state}", root / f"{name}-{state}-{seq_len}"
-    entry = _read_entry(general) or _read_entry(specific)  # without the lock, since the disk may be read-only
-    if not entry:
-        try:
-            root.mkdir(parents=True, exist_ok=True)
-            lock = FileLock(root / f"{name}.lock").acquire()  # of several ranks, one tokenizes and the others wait
-        except OSError as error:
-            raise OSError(f"cannot write tokens to {root} ({error.strerror}); set data.cache_dir") from None
-        with lock:
-            entry = _read_entry(general) or _read_entry(specific) or _write_entry(general, specific, write)
-    if not keep_old:
-        drop_older(Path(entry[1].cache))
-    return entry
+@dataclass(eq=False)
+class Examples:
+    """The same calls as a Corpus, for rows of unequal length."""
+
+    ids: Sequence[np.ndarray] = field(default_factory=list)
+    labels: Sequence[np.ndarray] = field(default_factory=list)  # the same ids, or IGNORE where there is no loss
+    truncated: int = 0
+    dropped: int = 0
+    report: Report = field(default_factory=Report)
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def batch(self, indices: Sequence[int | None]) -> tuple[np.ndarray, np.ndarray]:
+        """Inputs and targets, padded on the right to the longest. None stands for a row without targets."""
+        longest = max((len(self.ids[index]) - 1 for index in indices if index is not None), default=2)
+        inputs = np.zeros((len(indices), longest), np.int64)
+        targets = np.full_like(inputs, IGNORE)
+        for row, index in enumerate(indices):
+            if index is not None:
+                ids = self.ids[index]
+                inputs[row, : len(ids) - 1] = ids[:-1]
+                targets[row, : len(ids) - 1] = self.labels[index][1:]
+        return inputs, targets
+
+    def count(self, indices: Sequence[int]) -> tuple[int, int]:
+        tokens = sum(len(self.ids[i]) - 1 for i in indices)
+        targets = sum(int((self.labels[i][1:] != IGNORE).sum()) for i in indices)
+        return tokens, targets
+
+    @property
+    def token_count(self) -> int:
+        total = self.ids.total if isinstance(self.ids, _Mapped) else sum(map(len, self.ids))
+        return total - len(self)
+
+    @property
+    def fingerprint(self) -> str:
+        if isinstance(self.ids, _Mapped):
+            return self.ids.fingerprint()
+        digest = hashlib.sha256()
+        for ids, labels in zip(self.ids, self.labels, strict=True):
+            digest.update(ids.tobytes() + labels.tobytes())
+        return digest.hexdigest()[:32]
+
+    def split(self, fraction: float) -> tuple["Examples", "Examples"]:
+        cut = len(self) - math.ceil(len(self) * fraction)
+        first = replace(self, ids=self.ids[:cut], labels=self.labels[:cut])
+        return first, Examples(self.ids[cut:], self.labels[cut:], report=self.report)
+
+    def describe(self, tokenizer: Tokenizer) -> str:
+        """What did not fit, and the first example as the model sees it."""
+        names = {i: name.encode() for name, i in tokenizer.special.items()}
+        shown = b""
+        was_trained = False
+        for token, is_trained in zip(self.ids[0], self.labels[0] != IGNORE, strict=True):
+            if is_trained != was_trained:
+                shown += ("⟦" if is_trained else "⟧").encode()
+            shown += names.get(token, tokenizer.pieces[token])
+            was_trained = is_trained
+        counts = f"{len(self):,} examples; {self.truncated:,} were truncated, {self.dropped:,} were left out"
+        return f"{counts}. The first, with its ⟦trained part⟧:\n{shown.decode(errors='replace')}⟧"
 
 
-def _write_entry(general: Path, specific: Path, write: Callable[..., tuple[str, bool]]) -> tuple[str, Report]:
-    partial = general.with_name(general.name.split("-")[0] + ".partial")
-    for folder in (general, specific, partial):  # damaged, or left by a killed process
-        shutil.rmtree(folder, ignore_errors=True)
-    partial.mkdir()
-    try:
-        report = Report()
-        fingerprint, needs_seq_len = write(partial, report)
-        report.cache = str(specific if needs_seq_len else general)
-        sizes = {file.name: file.stat().st_size for file in partial.iterdir()}
-        (partial / "meta.json").write_text(json.dumps([sizes, fingerprint, vars(report)]))
-        for file in partial.iterdir():
-            with file.open("ab") as opened:
-                os.fsync(opened.fileno())
-        partial.rename(report.cache)  # so that an entry is never seen half-written
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
-    return fingerprint, report
+def unpadded(targets: np.ndarray) -> np.ndarray:
+    """The flat indices of the tokens that matter: in each row, those up to its last target, and at least two."""
+    matters = np.logical_or.accumulate(targets[:, ::-1] != IGNORE, axis=1)[:, ::-1]
+    return np.flatnonzero(matters | (np.arange(targets.shape[1]) < 2))
 
 
-def _read_entry(folder: Path) -> tuple[str, Report] | None:
-    with suppress(OSError, ValueError, TypeError):
-        sizes, fingerprint, report = json.loads((folder / "meta.json").read_bytes())
-        if all((folder / name).stat().st_size == size for name, size in sizes.items()):
-            return fingerprint, replace(Report(**report), cache=str(folder))
-    return None
+@dataclass(eq=False)
+class _Mapped(Sequence[np.ndarray]):
+    """The ids or the labels of cached examples, as a list would give them."""
+
+    folder: Path
+    pairs: np.ndarray  # the first example's ids, then its labels, then the second's ids, ...
+    bounds: np.ndarray  # (examples + 1,): where each example starts in `pairs`, and the last one ends
+    half: int  # 0 for the ids, 1 for the labels
+
+    @classmethod
+    def open(cls, folder: Path) -> tuple["_Mapped", "_Mapped"]:
+        pairs = np.asarray(map_array(folder / "pairs.bin", "<i4"))
+        bounds = np.asarray(map_array(folder / "bounds.bin", "<i8"))
+        return cls(folder, pairs, bounds, 0), cls(folder, pairs, bounds, 1)
+
+    def __len__(self) -> int:
+        return len(self.bounds) - 1
+
+    def __getitem__(self, index: Any) -> Any:
+        chosen = range(len(self))[index]
+        if isinstance(chosen, int):
+            return self.pairs[self.bounds[chosen] : self.bounds[chosen + 1]].reshape(2, -1)[self.half]
+        if chosen.step != 1:
+            return [self[i] for i in chosen]
+        return replace(self, bounds=self.bounds[chosen.start : chosen.start + len(chosen) + 1])
+
+    @property
+    def total(self) -> int:
+        return int(self.bounds[-1] - self.bounds[0]) // 2
+
+    def fingerprint(self) -> str:
+        """The hash that a list of these examples has. It is kept, so that a second start need not read them all."""
+        start, end = 4 * int(self.bounds[0]), 4 * int(self.bounds[-1])
+        kept = self.folder / f"fingerprint-{start}-{end}"
+        with suppress(OSError, ValueError):
+            if len(known := kept.read_text()) == 32:
+                return known
+        digest = hashlib.sha256()
+        with (self.folder / "pairs.bin").open("rb") as file:
+            file.seek(start)
+            for place in range(start, end, BLOCK):
+                digest.update(file.read(min(BLOCK, end - place)))
+        with suppress(OSError):  # the cache may be read-only
+            kept.write_text(digest.hexdigest()[:32])
+        return digest.hexdigest()[:32]
 
 
-def drop_older(entry: Path, in_use: Sequence[Path] = ()) -> None:
-    """Delete what the same recipe made of other states of the files."""
-    name, state = entry.name.split("-")[:2]
-    for other in entry.parent.glob(f"{name}-*"):
-        if other.name.split("-")[1] != state and other not in in_use:
-            shutil.rmtree(other, ignore_errors=True)
+@dataclass(frozen=True, eq=False)
+class Mixture:
+    """The same calls as a Corpus. Its rows are those of the first part, then those of the second, and so on."""
+
+    parts: dict[str, Corpus | Examples]  # by name
+    weights: Sequence[float] = ()  # a validation set of several entries has none
+    joined: Corpus | Examples | None = None  # and has its entries as one set too, if they are of one kind
+
+    def __len__(self) -> int:
+        return sum(map(len, self.parts.values()))
+
+    @property
+    def token_count(self) -> int:
+        return sum(part.token_count for part in self.parts.values())
+
+    @property
+    def shares(self) -> list[Fraction]:
+        weights = [Fraction(str(weight)) for weight in self.weights]  # as typed, so that 0.1 0.3 is exactly 1 3
+        return [weight / sum(weights) for weight in weights]
+
+    @property
+    def fingerprint(self) -> str:
+        parts = [(part.fingerprint, len(part)) for part in self.parts.values()]
+        return hashlib.sha256(f"{parts} {list(map(str, self.shares))}".encode()).hexdigest()[:32]
+
+    def split(self, fraction: float) -> tuple["Mixture", "Mixture"]:
+        """Each source holds out its own end."""
+        halves = {name: part.split(fraction) for name, part in self.parts.items()}
+        first = replace(self, parts={name: pair[0] for name, pair in halves.items()})
+        last = replace(self, parts={name: pair[1] for name, pair in halves.items()})
+        return first, last
+
+    def step_rows(self, step: int, batch_size: int, seed: int, shuffle: bool = True) -> list[int]:
+        """The rows of a step, counting from 0."""
+        rows = []
+        start, stop = step * batch_size, (step + 1) * batch_size  # places among the sources that are left
+        share_left = Fraction(1)
+        offset = 0
+        for number, (part, share) in enumerate(zip(self.parts.values(), self.shares, strict=True)):
+            if share:
+                first, last = (math.floor(place * share / share_left + Fraction(1, 2)) for place in (start, stop))
+                for place in range(first, last):
+                    epoch, index = divmod(place, len(part))
+                    rows.append(offset + (permute(index, len(part), f"{seed} {number} {epoch}") if shuffle else index))
+                start -= first
+                stop -= last
+                share_left -= share
+            offset += len(part)
+        return rows
+
+    def _by_part(self, indices: Sequence[int | None]) -> Iterator[tuple[Corpus | Examples, list[int], list[int]]]:
+        """Each part, the places in `indices` that are its rows, and the numbers that it has for them."""
+        starts = list(accumulate(map(len, self.parts.values()), initial=0))
+        for number, part in enumerate(self.parts.values()):
+            mine = {
+                place: index - starts[number]
+                for place, index in enumerate(indices)
+                if index is not None and bisect_right(starts, index) - 1 == number
+            }
+            if mine:
+                yield part, list(mine), list(mine.values())
+
+    def count(self, indices: Sequence[int]) -> tuple[int, int]:
+        counts = [part.count(rows) for part, _, rows in self._by_part(indices)]
+        return sum(tokens for tokens, _ in counts), sum(targets for _, targets in counts)
+
+    def batch(self, indices: Sequence[int | None]) -> tuple[np.ndarray, np.ndarray]:
+        """Inputs and targets, padded on the right to the longest. None stands for a row without targets."""
+        batches = [(places, *part.batch(rows)) for part, places, rows in self._by_part(indices)]
+        if not batches:
+            return next(iter(self.parts.values())).batch(indices)
+        inputs = np.zeros((len(indices), max(batch[1].shape[1] for batch in batches)), np.int64)
+        targets = np.full_like(inputs, IGNORE)
+        for places, part_inputs, part_targets in batches:
+            inputs[places, : part_inputs.shape[1]] = part_inputs
+            targets[places, : part_targets.shape[1]] = part_targets
+        return inputs, targets
 
 
-def cache_root(cache_dir: str) -> Path:
-    return Path(cache_dir or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "flatllama").expanduser()
+def parts_of(data: Corpus | Examples | Mixture) -> list[Corpus | Examples]:
+    return list(data.parts.values()) if isinstance(data, Mixture) else [data]
 
 
-def _hash(value: object) -> str:
-    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:16]
+Data = Corpus | Examples | Mixture
+
+
+def step_rows(train: Data, step: int, batch_size: int, seed: int, shuffle: bool = True) -> list[int]:
+    """The rows of a step, counting from 0."""
+    if isinstance(train, Mixture):
+        return train.step_rows(step, batch_size, seed, shuffle)
+    return batch_indices(len(train), step, batch_size, seed, shuffle)
+
+
+def has_examples(data: Data) -> bool:
+    """Whether some rows are examples, which differ in length and teach a chat."""
+    return any(isinstance(part, Examples) for part in parts_of(data))
+
+
+def load_corpus(sources: Sequence[str], tokenizer: Any, seq_len: int, **options: Any) -> Corpus:
+    from support.reading import corpus
+
+    return corpus.load_corpus(sources, tokenizer, seq_len, **options)

@@ -16,17 +16,16 @@ from typing import NamedTuple
 import torch
 from tqdm import tqdm
 
-from cli import add_model_arguments, clear_errors, printable
 from convert_weights import load_model
-from data import IGNORE, Corpus, micro_batches
-from data_report import notes
-from examples import Examples
-from hardware import World
+from data import IGNORE, Corpus, Data, Examples, Mixture, micro_batches
 from loss import summed_cross_entropy
-from mixture import Mixture
 from model import Model
-from sources import Data, check_encoding, check_reading, open_data
-from survey import Reading, survey
+from support.reading.datasets import check_encoding, check_reading, open_data
+from support.reading.kinds import Reading, survey
+from support.reading.report import notes
+from support.running.flags import add_model_arguments
+from support.running.hardware import World
+from support.running.messages import Mistake, clear_errors, printable
 from tokenizer import Tokenizer
 
 
@@ -130,7 +129,7 @@ def main() -> None:
     with clear_errors():
         fields = tuple(name for name in (args.prompt_field, args.response_field) if name)
         if len(fields) == 1 or (fields and args.raw):
-            raise ValueError("give both --prompt_field and --response_field, or neither; --raw reads no fields")
+            raise Mistake("give both --prompt_field and --response_field, or neither; --raw reads no fields")
         check_encoding(args.encoding)
         reading = Reading(fields, args.text_field, args.encoding, args.token_dtype, args.raw, tuple(args.exclude))
         found = survey(args.data, reading)
@@ -142,7 +141,7 @@ def main() -> None:
         context = model.config.max_seq_len
         seq_len = min(context, 2048) if args.seq_len is None else args.seq_len
         if not 1 <= seq_len <= context:
-            raise ValueError(f"--seq_len must be from 1 to this model's context, which is {context:,}")
+            raise Mistake(f"--seq_len must be from 1 to this model's context, which is {context:,}")
         # Nothing says here whether examples are private, so they are never written to disk.
         data = open_data(args.data, tokenizer, seq_len, replace(reading, is_private=True), args.cache_dir, found=found)
         for line in notes([data.report]):
@@ -150,7 +149,7 @@ def main() -> None:
 
         scores = evaluate(model, tokenizer, data, max(1, args.batch_size or 4096 // seq_len))
         if not math.isfinite(scores["loss"]):
-            raise ValueError(f"{args.model}: the loss is not finite; its weights are damaged, or need --dtype fp32")
+            raise Mistake(f"{args.model}: the loss is not finite; its weights are damaged, or need --dtype fp32")
         print(json.dumps(scores | left_out(data)))
 
 

@@ -22,12 +22,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cli import add_model_arguments, clear_errors, printable
 from convert_weights import load_model
-from files import decode_text
-from hardware import Compiler, find_compiler, tune_malloc
 from model import KVCache, Model, blocks_of, linear
-from prompt_file import Row, read_prompts
+from support.reading.files import decode_text
+from support.reading.prompts import Row, read_prompts
+from support.running.flags import add_model_arguments
+from support.running.hardware import Compiler, find_compiler, tune_malloc
+from support.running.messages import Mistake, clear_errors, printable
 from tokenizer import ByteTokenizer, Message, TextStream, Tokenizer
 
 PREFILL_CHUNK = 512  # a long prompt goes in by parts, which bounds the attention mask
@@ -113,7 +114,7 @@ def _fill_window(
 def _check_fits(model: Model, length: int) -> None:
     context = model.config.max_seq_len
     if length > context:
-        raise ValueError(f"the prompt is {length:,} tokens long, but this model reads at most {context:,}; shorten it")
+        raise Mistake(f"the prompt is {length:,} tokens long, but this model reads at most {context:,}; shorten it")
 
 
 @torch.no_grad()
@@ -187,7 +188,7 @@ class Continuation:
 def encode_prompt(tokenizer: Tokenizer, prompt: Prompt) -> list[int]:
     if isinstance(prompt, bytes):
         if not isinstance(tokenizer, ByteTokenizer):
-            raise ValueError("raw bytes need a model with the bytes tokenizer")
+            raise Mistake("raw bytes need a model with the bytes tokenizer")
         return list(prompt) or [tokenizer.start_id]
     if not isinstance(prompt, str):
         return tokenizer.encode_chat(prompt)[0]
@@ -217,7 +218,7 @@ def generate(
     `prompts` unless `row_numbers` gives another.
     """
     if not (temperature >= 0 and top_k >= 0 and 0 < top_p <= 1 and max_new_tokens >= 0):
-        raise ValueError("temperature, top_k and max_new_tokens cannot be negative, and top_p is above 0 and at most 1")
+        raise Mistake("temperature, top_k and max_new_tokens cannot be negative, and top_p is above 0 and at most 1")
     rows = [prompts] if isinstance(prompts, str | bytes) else prompts
     if not rows:
         return []
@@ -361,7 +362,7 @@ def _answer_rows(session: _Session, rows: list[Row]) -> None:
     if failed:
         problem = f"{len(failed):,} of {len(rows):,} rows have no completion. {failed[0].where}: {failed[0].error}"
         if len(failed) == len(rows):
-            raise ValueError(problem)
+            raise Mistake(problem)
         print(printable(f"warning: {problem}"), file=sys.stderr)
 
 

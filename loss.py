@@ -59,6 +59,19 @@ def summed_cross_entropy(
         return _ChunkedCrossEntropy.apply(hidden, weight, targets, draws, kernel)
 
 
+def training_loss(
+    hidden: Tensor,
+    weight: Tensor,
+    targets: Tensor,
+    logits_of: Callable[[Tensor, Tensor], Tensor],
+    draws: Tensor | None = None,
+    compiler: Callable[..., Any] | None = None,
+    counted: Tensor | None = None,
+) -> Tensor:
+    """What training minimises, summed over the targets."""
+    return summed_cross_entropy(hidden, weight, targets, draws, compiler, counted)
+
+
 class _ChunkedCrossEntropy(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, draws: Tensor | None, kernel: Any) -> Tensor:

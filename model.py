@@ -244,6 +244,12 @@ class Llama(Transformer):
         hidden = self.transform(x, cache, kept)
         return head(hidden, self.head_weight)
 
+    def hidden(self, tokens: Tensor, **options: Any) -> Tensor:
+        return self.forward(tokens, head=lambda hidden, _: hidden, **options)
+
+    def logits(self, hidden: Tensor, weight: Tensor) -> Tensor:
+        return linear(hidden, weight)
+
     @property
     def head_weight(self) -> Tensor:
         return (self.lm_head or self.embed_tokens).weight  # (vocab, dim)
@@ -476,6 +482,12 @@ class Megabyte(nn.Module):
         cache.slices = slices[:, -size:]
         cache.length += count
         return hidden[:, -count:]
+
+    def hidden(self, tokens: Tensor, **options: Any) -> Tensor:
+        return self.forward(tokens, head=lambda hidden, _: hidden, **options)
+
+    def logits(self, hidden: Tensor, weight: Tensor) -> Tensor:
+        return linear(hidden, weight)
 
     @property
     def head_weight(self) -> Tensor:

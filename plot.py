@@ -6,8 +6,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from cli import clear_errors, printable
-from metrics import read_metrics, require
+from support.running.messages import Mistake, clear_errors, printable
+from support.running.metrics import read_metrics, require
 
 Runs = dict[str, list[dict[str, Any]]]  # a name -> the rows of its metrics.jsonl
 
@@ -27,11 +27,11 @@ def _label(text: str) -> str:
 def plot(runs: Runs, out: Path, keys: list[str], x: str = "step", title: str = "") -> None:
     """One colour for each run. The last key is drawn in full, and any others faintly."""
     if not any(_points(rows, x, key) for rows in runs.values() for key in keys):
-        raise ValueError(f"no row has both {x} and {' or '.join(keys)}")
+        raise Mistake(f"no row has both {x} and {' or '.join(keys)}")
     figure = require("matplotlib.figure", "matplotlib").Figure(figsize=(7, 4), dpi=110, layout="tight")
     formats = figure.canvas.get_supported_filetypes()
     if Path(out).suffix[1:].lower() not in ("", *formats):
-        raise ValueError(f"{out}: cannot write this kind of picture; end its name in .png, .svg or .pdf")
+        raise Mistake(f"{out}: cannot write this kind of picture; end its name in .png, .svg or .pdf")
     axes = figure.subplots()
     for i, (name, rows) in enumerate(runs.items()):
         for key in keys:
@@ -52,7 +52,7 @@ def _check_keys(runs: Runs, keys: list[str], x: str) -> None:
     logged = list(dict.fromkeys(key for rows in runs.values() for row in rows for key in row if key != "version"))
     for key in [x, *keys]:
         if key not in logged:
-            raise ValueError(f"no run has logged {json.dumps(key)}; they have {', '.join(logged) or 'nothing'}")
+            raise Mistake(f"no run has logged {json.dumps(key)}; they have {', '.join(logged) or 'nothing'}")
     for name, rows in runs.items():
         for key in keys:
             if not _points(rows, x, key):

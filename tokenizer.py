@@ -142,11 +142,15 @@ class Tokenizer:
         """What the model saw just before each document, and so the context for a first token."""
         return self.eos_id if self.bos_id is None else self.bos_id
 
+    def loses(self, text: str) -> str:
+        """What is lost of `text` on its way to ids and back, in words that do not quote it. Empty if nothing is."""
+        return "" if self.decode(self.encode(text)) == text else "some characters"
+
     # Chats.
 
     def encode_chat(self, messages: list[Message]) -> tuple[list[int], list[bool]]:
         """A conversation's ids, and which of them the assistant says. After a user's turn, the answer is left open."""
-        import chat
+        from support.reading import chat
 
         return chat.encode_chat(self, messages)
 
@@ -165,7 +169,7 @@ class Tokenizer:
         """These end generation: the end of a text, the end of a turn, and what the model's folder declares."""
         ends = [name for name in TURN_ENDS.get(self.chat_format or "", ()) if name in self.special]
         if self.chat_template and not ends:
-            import chat
+            from support.reading import chat
 
             ends = chat.turn_ends(self)
         return {self.eos_id, *self.declared_stop_ids, *(self.added[name]["id"] for name in ends)}
@@ -186,7 +190,7 @@ class Tokenizer:
 
     @property
     def chat_fingerprint(self) -> str:
-        import chat
+        from support.reading import chat
 
         return _digest([self.fingerprint, chat.template_of(self), str(chat.TODAY), self.roles, self.added])
 
@@ -827,7 +831,7 @@ def _sample_lines(texts: Iterable[str]) -> list[str]:
 
 
 def _read_texts(sources: list[str], text_field: str, encoding: str) -> Iterator[str]:
-    import files
+    from support.reading import files
 
     for path in files.find_files(sources):
         unfinished_line = ""  # a text file comes in parts

@@ -22,8 +22,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-import memory
-from assemble import (
+from config import parse
+from data import IGNORE, has_examples, micro_batches, step_rows, unpadded
+from loss import training_loss
+from model import Model, blocks_of
+from optim import Sophia, local, parameter_groups, step_in_backward
+from privacy import PrivateGradient
+from support.running import memory
+from support.running.assemble import (
     Run,
     check_ranks_agree,
     check_settings,
@@ -34,27 +40,17 @@ from assemble import (
     seed_for,
     wrap_blocks,
 )
-from cli import clear_errors, lasting_stderr
-from config import Config, parse
-from coordination import leaders_first, on_first_rank
-from data import IGNORE, micro_batches
-from examples import unpadded
-from hardware import World
-from inputs import Inputs, open_inputs
-from loss import summed_cross_entropy
-from memory import dry_run
-from metrics import Metrics
-from model import Model, blocks_of
-from optim import Sophia, local, parameter_groups, step_in_backward
-from privacy import PrivateGradient
-from progress import Progress, is_due
-from run_folder import RunFolder, held
-from sources import has_examples, step_rows
+from support.running.config_keys import Config
+from support.running.coordination import leaders_first, on_first_rank
+from support.running.hardware import World
+from support.running.inputs import Inputs, open_inputs
+from support.running.memory import dry_run
+from support.running.messages import clear_errors
+from support.running.metrics import Metrics
+from support.running.progress import Progress, is_due
+from support.running.run_folder import RunFolder, held
 
 # isort: split
-from assemble import COMPILE_PAYS_FROM, initialize, keep_only_products  # noqa: F401  (scripts import these from here)
-from inputs import planned_shape  # noqa: F401
-from summary import inference, sample, validate  # noqa: F401
 
 
 class Batch(NamedTuple):
@@ -98,8 +94,9 @@ def backward(run: Run, batch: Batch, sample_labels: bool = False) -> Tensor:
 
 def summed_loss(run: Run, part: MicroBatch) -> Tensor:
     """The forward pass. The model ends by calling `head`, here the loss, on its hidden states and its output weight."""
-    loss = partial(summed_cross_entropy, targets=part.targets, draws=part.draws, counted=part.counted)
-    return run.model(part.inputs, head=partial(loss, compiler=run.compiler), **part.packing)
+    hidden = run.model.hidden(part.inputs, **part.packing)
+    head = run.model.head_weight
+    return training_loss(hidden, head, part.targets, run.model.logits, part.draws, run.compiler, part.counted)
 
 
 def update(run: Run, batch: Batch, loss: Tensor) -> dict[str, float]:
@@ -222,7 +219,7 @@ def shard(model: Model, world: World, shards: int) -> None:
     shards than ranks there are several copies (HSDP), whose gradients are averaged too.
     """
     from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
 
     mesh = init_device_mesh(world.device.type, (world.size // shards, shards), mesh_dim_names=("copy", "shard"))
     if shards == world.size:
@@ -233,6 +230,7 @@ def shard(model: Model, world: World, shards: int) -> None:
     for block in blocks_of(model):
         fully_shard(block, mesh=mesh, mp_policy=policy)
     fully_shard(model, mesh=mesh, mp_policy=policy)  # what is left: the embedding, the last norm and the head
+    register_fsdp_forward_method(model, "hidden")
 
 
 def reduce_across_copies(model: Model, is_last: bool) -> None:
@@ -246,7 +244,6 @@ def train(config: Config) -> Path:
     world = World.find(config.train.device)
     check_settings(config, world.size)
     with (
-        lasting_stderr(),  # a terminal that closes does not end the run
         world.connected(),
         held(config, world),  # no other run may use the folder
         memory.advice_when_out(config, world.size),

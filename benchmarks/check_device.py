@@ -71,7 +71,7 @@ def main() -> None:
         run_here(args.stage)
         return
 
-    import hardware
+    from support.running import hardware
 
     started = time.perf_counter()
     failed = []

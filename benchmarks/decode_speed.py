@@ -34,8 +34,9 @@ GGUF_NAMES = {
 
 
 def our_model(name: str, dtype: str) -> Any:
-    from convert_weights import fill, load_model, skeleton
+    from convert_weights import load_model
     from model import PRESETS, initial_weight
+    from support.formats.model_folders import fill, skeleton
 
     quant = "int8" if dtype == "int8" else "none"
     if name != "8b":
@@ -47,7 +48,7 @@ def our_model(name: str, dtype: str) -> Any:
 
 def ours(name: str, dtype: str, compiled: bool, prompt: list[int] = PROMPT, count: int = TOKENS) -> Work:
     from generate import stream_tokens
-    from hardware import find_compiler, tune_malloc
+    from support.running.hardware import find_compiler, tune_malloc
 
     tune_malloc()
     model = our_model(name, dtype)
@@ -59,7 +60,7 @@ def theirs(name: str, dtype: torch.dtype, prompt: list[int] = PROMPT, count: int
     import transformers
 
     from model import PRESETS
-    from weight_formats import config_to_json
+    from support.formats.weight_formats import config_to_json
 
     if name == "8b":
         with DEVICE:
@@ -76,7 +77,7 @@ def write_gguf(name: str, path: Path) -> None:
     """The weights in F16, without a vocabulary, which llama-bench does not need."""
     import gguf
 
-    from convert_weights import open_weights
+    from support.formats.model_folders import open_weights
 
     weights = open_weights(name)
     writer = gguf.GGUFWriter(path, "llama")
@@ -151,7 +152,7 @@ def main() -> None:
         print(f"int8, compiled, against {peer}: {results['flatllama, int8, compiled'].against(results[peer])}")
     if args.only_decoding:
         return
-    from hardware import compute_dtype
+    from support.running.hardware import compute_dtype
 
     long = list(range(1000, 1512))
     readers = {

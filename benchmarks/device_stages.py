@@ -21,14 +21,13 @@ from harness import DEVICE, ROOT, flags, our_run, our_training, race
 
 # isort: split
 import config
-import hardware
-import memory
 import train
 from convert_weights import load_model, save_model
 from generate import stream_tokens
-from inputs import planned_shape
-from metrics import read_metrics
 from model import PRESETS, Llama, LlamaConfig, init_weights
+from support.running import hardware, memory
+from support.running.inputs import planned_shape
+from support.running.metrics import read_metrics
 from tokenizer import load_tokenizer
 
 from train_speed import SHAPES, our_settings, transformers_training

@@ -20,8 +20,8 @@ from pydoc_data.topics import topics
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
-from examples import load_examples  # noqa: E402
-from tokenizer import load_tokenizer  # noqa: E402
+from support.reading.examples import load_examples
+from tokenizer import load_tokenizer
 
 TOKENIZER = sys.argv[1] if sys.argv[1:] else "bytes"
 

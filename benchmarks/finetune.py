@@ -47,10 +47,10 @@ def theirs(path: str, private: bool) -> Work:
     import peft
     import transformers
 
-    import hardware
-    from config import PROJECTIONS
-    from convert_weights import open_weights
-    from examples import load_examples
+    from support.formats.model_folders import open_weights
+    from support.reading.examples import load_examples
+    from support.running import hardware
+    from support.running.config_keys import PROJECTIONS
 
     data = load_examples([path], open_weights(MODEL).tokenizer, 512, ("question", "answer"))
     steps = count(1)

@@ -20,8 +20,7 @@ from harness import ROOT, flags, table
 
 
 def measured(work: Callable[..., object], *arguments: Any) -> list[str]:
-    import convert_weights  # noqa: F401  (imports are not part of the time)
-    from hardware import peak_memory_mb
+    from support.running.hardware import peak_memory_mb
 
     started = time.perf_counter()
     work(*arguments)
@@ -34,7 +33,8 @@ def alone(work: Callable[..., object], *arguments: Any) -> list[str]:
 
 
 def late_batch(path: Path) -> None:
-    from data import batch_indices, load_corpus
+    from data import batch_indices
+    from support.reading.corpus import load_corpus
     from tokenizer import load_tokenizer
 
     corpus = load_corpus([str(path)], load_tokenizer("bytes"), 2048, cache_dir=str(path.parent / "cache"))
@@ -81,7 +81,7 @@ def load_sharded(source: Path, ranks: int) -> None:
 
     import config
     import train
-    from convert_weights import fill, open_weights
+    from support.formats.model_folders import fill, open_weights
 
     torch.distributed.init_process_group("fake", FakeStore(), rank=0, world_size=ranks)
     world = train.World(torch.device("cpu"), 0, ranks)
@@ -107,7 +107,7 @@ def convert(folder: Path) -> None:
 
 def steps(folder: Path) -> None:
     """Fine-tune a tiny model in bf16. Each step brings new shapes, for each of which oneDNN would keep a kernel."""
-    from metrics import read_metrics
+    from support.running.metrics import read_metrics
 
     text = "".join(topics.values())
     with (folder / "rows.jsonl").open("w") as file:

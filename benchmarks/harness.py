@@ -17,9 +17,9 @@ from typing import Any
 ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))
 
-import torch  # noqa: E402
+import torch
 
-import hardware  # noqa: E402
+from support.running import hardware
 
 DEVICE = hardware.choose_device()
 # Does some work, and returns how much (tokens, examples or weights), or how much and in how many seconds.

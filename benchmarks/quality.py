@@ -38,7 +38,7 @@ STUDIES: dict[str, dict[str, tuple[dict[str, Any], list[float]]]] = {
 
 
 def train(data: Path, name: str, settings: dict[str, Any], lr: float) -> list[dict[str, Any]]:
-    from metrics import read_metrics
+    from support.running.metrics import read_metrics
 
     folder = ROOT / "runs" / "quality" / f"{data.stem}-{name}-{lr}".replace(" ", "-")
     arguments = flags(BASE | settings | {"data.train": data, "optim.lr": lr, "train.out_dir": folder})

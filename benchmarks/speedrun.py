@@ -24,7 +24,7 @@ def timed(command: list[Any], **options: Any) -> tuple[float, str]:
 
 def ours(name: str, data: Path, seed: int) -> tuple[float, float]:
     """Seconds, and nats per byte over the whole validation split."""
-    from metrics import read_metrics
+    from support.running.metrics import read_metrics
 
     with tempfile.TemporaryDirectory() as folder:
         settings = {"config": name, "data.train": data, "train.seed": seed, "train.out_dir": f"{folder}/run"}

@@ -24,9 +24,9 @@ def transformers_training(shape: str, compiled: bool, int8: bool = False, savers
     """
     import transformers
 
-    import hardware
     from model import PRESETS
-    from weight_formats import config_to_json
+    from support.formats.weight_formats import config_to_json
+    from support.running import hardware
 
     preset, vocab, batch, length = SHAPES[shape]
     settings = config_to_json(replace(PRESETS[preset], vocab_size=vocab))

@@ -19,9 +19,11 @@ import torch
 
 import config
 import train
-from convert_weights import fill, open_weights
-from metrics import read_metrics
 from model import Llama, LlamaConfig
+from support.formats.model_folders import fill, open_weights
+from support.running.assemble import initialize
+from support.running.config_rules import resolve
+from support.running.metrics import read_metrics
 
 ROOT = Path(__file__).parent.parent
 FORKS = multiprocessing.get_context("forkserver")
@@ -121,9 +123,9 @@ def column(rows, key="loss"):
 def set_up(data, settings=None, world=None):
     """A run that is ready for its first step."""
     parsed, world = config.parse(flags("unused", data, settings)), world or train.World(torch.device("cpu"))
-    config.resolve(parsed, world.size)
+    resolve(parsed, world.size)
     inputs = train.open_inputs(parsed)
-    train.initialize(ready := train.set_up(parsed, world, inputs), inputs)
+    initialize(ready := train.set_up(parsed, world, inputs), inputs)
     return ready
 
 
@@ -212,7 +214,7 @@ def random_llama(seed=0, **changes):
 
 
 def as_transformers(model):
-    from weight_formats import config_to_json
+    from support.formats.weight_formats import config_to_json
 
     transformers = oracle("transformers")
     theirs = transformers.LlamaForCausalLM(transformers.LlamaConfig(**config_to_json(model.config))).eval()
@@ -223,7 +225,7 @@ def as_transformers(model):
 
 
 def save_model(model, folder, tokenizer="bytes", **options):
-    from convert_weights import model_files, write_folder
+    from support.formats.export import model_files, write_folder
     from tokenizer import load_tokenizer
 
     tensors = {name if "lm_head" in name else f"model.{name}": t for name, t in model.state_dict().items()}

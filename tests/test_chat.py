@@ -16,8 +16,8 @@ from tokenizer_folders import (
 )
 
 import config
-from chat import Refused
-from inputs import open_tokenizer
+from support.reading.chat import Refused
+from support.running.inputs import open_tokenizer
 from tokenizer import load_tokenizer
 
 from helpers import flags

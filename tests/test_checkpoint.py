@@ -5,9 +5,9 @@ import shutil
 
 import pytest
 
-import checkpoint
 import config
-from run_folder import claim
+from support.running import checkpoint
+from support.running.run_folder import claim
 
 from helpers import assert_same_weights, cli, column, flags, run, weights_of
 

@@ -1,9 +1,10 @@
 import pytest
 
 import config
-from config import Config, parse, resolve
-from config_rules import idle_settings
+from config import parse
 from model import RopeScaling
+from support.running.config_keys import Config
+from support.running.config_rules import idle_settings, resolve
 
 
 def resolved(*arguments, ranks=1):

@@ -2,7 +2,7 @@ import pytest
 import sentencepiece
 from tokenizer_folders import export, learnt_sentencepiece, write
 
-from convert_tokenizer import tokenizer_files
+from support.formats.tokenizer_export import tokenizer_files
 from tokenizer import load_tokenizer, train_bpe
 
 from helpers import SAMPLE_TEXT, SCRIPTS

@@ -10,11 +10,13 @@ from safetensors.torch import load_file, save_file
 import convert_weights
 import lora
 import quant
-from convert_weights import export, load_model, open_weights
+from convert_weights import load_model
 from generate import generate
 from model import PRESETS, RopeScaling
+from support.formats.export import export
+from support.formats.model_folders import open_weights
+from support.formats.weight_formats import _meta_config, config_from_json, config_to_json
 from tokenizer import load_tokenizer
-from weight_formats import _meta_config, config_from_json, config_to_json
 
 from helpers import FROM_INIT, as_transformers, assert_same_weights, cli, random_llama, run, save_model, weights_of
 

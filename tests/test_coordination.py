@@ -5,8 +5,8 @@ import time
 import pytest
 import torch
 
-import hardware
-from cli import clear_errors
+from support.running import hardware
+from support.running.messages import clear_errors
 
 from helpers import FROM_INIT, SAMPLE_TEXT, flags, fork, on_ranks, random_llama, rows_of, save_model
 

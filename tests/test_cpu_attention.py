@@ -4,8 +4,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-import cpu_attention
 import train
+from support.running import cpu_attention
 
 from helpers import FROM_INIT, random_llama, save_model, set_up, write_examples
 

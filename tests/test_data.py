@@ -9,8 +9,10 @@ import numpy as np
 import pytest
 
 import data
-import files
-from data import IGNORE, Corpus, batch_indices, find_files, load_corpus, micro_batches, permute
+from data import IGNORE, Corpus, batch_indices, micro_batches, permute
+from support.reading import files
+from support.reading.corpus import load_corpus
+from support.reading.files import find_files
 from tokenizer import load_tokenizer
 
 from helpers import SAMPLE_TEXT, oracle

@@ -6,9 +6,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from data import Corpus, load_corpus
+from data import Corpus, Mixture
 from evaluate import evaluate, validation_scores
-from mixture import Mixture
+from support.reading.corpus import load_corpus
 from tokenizer import load_tokenizer
 
 from helpers import as_transformers, cli, random_llama, save_model

@@ -8,11 +8,11 @@ import pytest
 import torch
 
 import train
-from cli import clear_errors
 from convert_weights import load_model
 from data import IGNORE
-from examples import holds_examples, load_examples
 from generate import generate
+from support.reading.examples import holds_examples, load_examples
+from support.running.messages import clear_errors
 from tokenizer import load_tokenizer
 
 from helpers import FROM_INIT, oracle, random_llama, run, save_model, set_up, write_examples

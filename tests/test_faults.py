@@ -7,7 +7,7 @@ import time
 
 import pytest
 
-import checkpoint
+from support.running import checkpoint
 
 from helpers import (
     FROM_INIT,

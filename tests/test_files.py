@@ -9,8 +9,9 @@ import tracemalloc
 
 import pytest
 
-import files
-from files import decode_text, find_files, read_documents, read_rows, read_text
+from support.reading import files
+from support.reading.documents import read_documents
+from support.reading.files import decode_text, find_files, read_rows, read_text
 
 from helpers import oracle
 

@@ -13,13 +13,15 @@ import torch
 
 import config
 import train
-from convert_tokenizer import tokenizer_files
-from convert_weights import export, load_model, open_weights
+from convert_weights import load_model
 from generate import generate
-from metrics import read_metrics
 from plot import plot
-from sources import open_data
-from survey import Reading
+from support.formats.export import export
+from support.formats.model_folders import open_weights
+from support.formats.tokenizer_export import tokenizer_files
+from support.reading.datasets import open_data
+from support.reading.kinds import Reading
+from support.running.metrics import read_metrics
 from tokenizer import load_tokenizer, train_bpe
 
 from helpers import FROM_INIT, ROOT, SAMPLE_TEXT, oracle, random_llama, run, save_model, write_examples

@@ -7,10 +7,10 @@ import pytest
 import torch
 
 import generate as generate_module
-from cli import printable
 from convert_weights import load_model
 from generate import Continuation, generate, pick, stream_tokens
 from model import Block, MegabyteConfig, build
+from support.running.messages import printable
 from tokenizer import load_tokenizer
 
 from helpers import random_llama, save_model

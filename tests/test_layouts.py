@@ -4,8 +4,8 @@ import json
 import pytest
 
 from data import IGNORE
-from examples import load_examples
-from layouts import LeftOut, interpret
+from support.reading.examples import load_examples
+from support.reading.layouts import LeftOut, interpret
 from tokenizer import load_tokenizer
 
 from helpers import oracle

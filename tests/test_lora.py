@@ -7,11 +7,13 @@ import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 
-import checkpoint
 import lora
 import train
-from config import PROJECTIONS
-from convert_weights import check_adapter, export, load_model, open_adapter, open_weights
+from convert_weights import load_model
+from support.formats.export import export
+from support.formats.model_folders import check_adapter, open_adapter, open_weights
+from support.running import checkpoint
+from support.running.config_keys import PROJECTIONS
 
 from helpers import (
     FROM_INIT,

@@ -7,11 +7,12 @@ from test_generate import BYTES, logits_while_decoding
 from torch.utils.flop_counter import FlopCounterMode
 
 import config
-from convert_weights import fill, load_model
-from data import load_corpus
+from convert_weights import load_model
 from evaluate import evaluate
 from generate import generate
 from model import PRESETS, Megabyte, MegabyteConfig
+from support.formats.model_folders import fill
+from support.reading.corpus import load_corpus
 
 from helpers import cli, run
 

@@ -6,11 +6,11 @@ import pytest
 import torch
 
 import config
-import memory
 import train
-from inputs import planned_shape
 from loss import summed_cross_entropy
 from model import Places
+from support.running import memory
+from support.running.inputs import planned_shape
 
 from helpers import ROOT, flags, run, set_up
 

@@ -3,7 +3,7 @@ from unittest.mock import Mock
 
 import pytest
 
-from metrics import Metrics, read_metrics
+from support.running.metrics import Metrics, read_metrics
 
 
 def test_a_resumed_log_drops_later_rows_and_half_a_line(tmp_path):

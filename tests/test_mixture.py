@@ -3,9 +3,7 @@ import json
 import numpy as np
 import pytest
 
-from data import IGNORE, Corpus
-from examples import Examples
-from mixture import Mixture
+from data import IGNORE, Corpus, Examples, Mixture
 
 from helpers import assert_same_weights, cli, column, flags, rows_of, run, write_examples
 

@@ -8,18 +8,10 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-import checkpoint
-from convert_weights import (
-    adapter_files,
-    check_adapter,
-    export,
-    load_model,
-    model_files,
-    open_adapter,
-    open_config,
-    open_weights,
-    write_folder,
-)
+from convert_weights import load_model
+from support.formats.export import adapter_files, export, model_files, write_folder
+from support.formats.model_folders import check_adapter, open_adapter, open_config, open_weights
+from support.running import checkpoint
 from tokenizer import load_tokenizer
 
 from helpers import as_transformers, random_llama, run, save_model, weights_of

@@ -7,9 +7,11 @@ from types import ModuleType, SimpleNamespace
 import pytest
 import torch
 
-from convert_weights import check_same_code, load_model, open_adapter, open_weights, save_model, write_folder
+from convert_weights import load_model, save_model
 from model import PRESETS, LlamaConfig, RopeScaling
-from model_mark import STANDARD_PROBES, TOLERANCE, mark_of, miniature, probe, probe_tokens
+from support.formats.export import write_folder
+from support.formats.model_folders import check_same_code, open_adapter, open_weights
+from support.formats.model_mark import STANDARD_PROBES, TOLERANCE, mark_of, miniature, probe, probe_tokens
 from tokenizer import load_tokenizer
 
 from helpers import ROOT, as_transformers, oracle, random_llama

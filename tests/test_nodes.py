@@ -19,8 +19,8 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 import config
 import train
 from convert_weights import load_model
-from data import load_corpus
-from inputs import Inputs, planned_shape
+from support.reading.corpus import load_corpus
+from support.running.inputs import Inputs, planned_shape
 from tokenizer import load_tokenizer
 
 from helpers import ROOT, column, command, flags, launch, rows_of, run

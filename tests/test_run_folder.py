@@ -7,9 +7,9 @@ import shutil
 
 import pytest
 
-import checkpoint
 import config
 import train
+from support.running import checkpoint
 
 from helpers import (
     FROM_INIT,

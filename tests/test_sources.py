@@ -4,8 +4,8 @@ import pytest
 
 import config
 import data
-import sources
 from model import PRESETS
+from support.reading import datasets as sources
 from tokenizer import load_tokenizer
 
 BYTES = load_tokenizer("bytes")

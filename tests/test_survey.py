@@ -4,8 +4,8 @@ import zipfile
 import numpy as np
 import pytest
 
-from config import HEADER
-from survey import Reading, survey
+from support.reading.kinds import Reading, survey
+from support.running.config_keys import HEADER
 
 EXAMPLES = "prompt,completion\n" + "a,b\n" * 50
 DOCUMENTS = '{"text": "a"}\n' * 50

@@ -3,7 +3,7 @@ import weakref
 import torch
 from safetensors.torch import load_file
 
-from tensor_files import write_tensors
+from support.formats.tensor_files import write_tensors
 
 
 def test_the_safetensors_library_reads_what_we_write(tmp_path):

@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 
 from data import IGNORE
-from sources import open_data
-from survey import Reading
-from token_files import load_token_files
+from support.reading.datasets import open_data
+from support.reading.kinds import Reading
+from support.reading.token_files import load_token_files
 from tokenizer import load_tokenizer
 
 IDS = np.random.default_rng(0).integers(0, 257, 200)

@@ -9,7 +9,7 @@ import sentencepiece
 import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors, trainers
 
-from convert_tokenizer import tokenizer_files
+from support.formats.tokenizer_export import tokenizer_files
 from tokenizer import load_tokenizer, train_bpe
 
 from helpers import SAMPLE_TEXT, oracle

@@ -1,0 +1,1 @@
+"""The plumbing. Nobody has to read it to understand training."""

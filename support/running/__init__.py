@@ -1,0 +1,1 @@
+"""The machine, and a run's folder."""

@@ -1,0 +1,332 @@
+"""Training checkpoints that appear whole or not at all, and load on any number of ranks.
+
+A checkpoint is `checkpoints/step_N/`: tensors written by torch.distributed.checkpoint, the model's config and
+tokenizer, and `checkpoint.json` with the run's state and a checksum for every other file. It is written under a
+hidden name, flushed to disk and then renamed.
+"""
+
+import json
+import os
+import pickle
+import re
+import shutil
+import sys
+import warnings
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed.checkpoint as dcp
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from optim import create_state, local, sharded_like
+from quant import plain_tensors
+from support.running.coordination import on_first_rank, patient_group, together
+from support.running.messages import Mistake
+
+VERSION = 1
+MANIFEST = "checkpoint.json"
+FILE_BYTES = 2**28  # a file holds this much, or one tensor if that is more
+
+
+def publish(partial: Path, folder: Path) -> None:
+    """Rename a finished folder into place, once its content would survive a power cut."""
+
+    def flush(path: Path) -> None:
+        if os.name == "posix":
+            descriptor = os.open(path, os.O_RDONLY)
+            os.fsync(descriptor)
+            os.close(descriptor)
+
+    for path in [*partial.iterdir(), partial]:
+        flush(path)
+    partial.rename(folder)
+    flush(folder.parent)
+
+
+def _checksums(files: list[Path]) -> dict[str, int]:
+    sums = dict.fromkeys((path.name for path in files), 0)
+    for path in files:
+        with path.open("rb") as file:
+            while block := file.read(2**22):
+                sums[path.name] = zlib.crc32(block, sums[path.name])
+    return sums
+
+
+@contextmanager
+def _plain_errors() -> Iterator[None]:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
+        try:
+            yield
+        except dcp.CheckpointException as error:
+            rank, (cause, _) = next(iter(error.failures.items()))
+            failure = OSError(str(cause))
+            vars(failure)["rank"] = rank
+            raise failure from None
+
+
+class _Writer(dcp.FileSystemWriter):
+    def write_data(self, plan: Any, planner: Any) -> Any:
+        """torch keeps a host copy of every tensor until its file closes, so write many small files and not one."""
+        results = []
+        for number, items in enumerate(_filefuls(plan.items)):
+            prefix = plan.storage_data.prefix + (f"{number}_" if number else "")
+            part = replace(plan, items=items, storage_data=replace(plan.storage_data, prefix=prefix))
+            try:
+                results += super().write_data(part, planner).wait()
+            except RuntimeError as error:  # torch hides a full disk behind its own error, and only that reaches rank 0
+                raise error.__context__ or error from None
+        done: torch.futures.Future[list[Any]] = torch.futures.Future()
+        done.set_result(results)
+        return done
+
+
+def _filefuls(items: list[Any]) -> list[list[Any]]:
+    groups: list[list[Any]] = [[]]
+    filled = 0
+    for item in items:
+        size = item.tensor_data.chunk.sizes.numel() * item.tensor_data.properties.dtype.itemsize
+        if filled and filled + size > FILE_BYTES:
+            groups.append([])
+            filled = 0
+        groups[-1].append(item)
+        filled += size
+    return groups
+
+
+def training_state(model: nn.Module, optimizer: Optimizer) -> dict[str, Tensor]:
+    """Everything that training changes, as plain tensors or DTensors that share memory with the originals."""
+    state = {}
+    for name, parameter in model.named_parameters():
+        if not parameter.requires_grad:
+            continue
+        for suffix, tensor in plain_tensors(local(parameter.detach())).items():
+            state[f"model.{name}{suffix}"] = sharded_like(parameter, tensor)
+        for key, value in optimizer.state.get(parameter, {}).items():
+            if value is not None:
+                number_dtype = torch.float64 if isinstance(value, float) else None
+                state[f"optimizer.{name}.{key}"] = torch.as_tensor(value, dtype=number_dtype)
+    return state
+
+
+def find_all(run: Path) -> list[Path]:
+    """A run's checkpoints, oldest first."""
+    folders = [path for path in run.glob("checkpoints/step_*") if re.fullmatch(r"step_\d+", path.name)]
+    return sorted(folders, key=lambda path: int(path.name[5:]))
+
+
+def save(run: Path, state: dict[str, Tensor], info: dict[str, Any], files: dict[str, bytes], keep: int) -> None:
+    """`info` holds the step, and a val_loss if there is one. Then `_prune` deletes what need not stay."""
+    folder = run / "checkpoints" / f"step_{info['step']}"
+    partial = run / "checkpoints" / ".partial"
+
+    def begin() -> None:
+        shutil.rmtree(partial, ignore_errors=True)
+        partial.mkdir(parents=True)
+        for name, content in files.items():
+            (partial / name).write_bytes(content)
+
+    def finish(shares: list[dict[str, int]]) -> None:
+        checksums = {name: value for share in shares for name, value in share.items()}
+        manifest = {"version": VERSION, **info, "checksums": checksums}
+        manifest["checksum"] = zlib.crc32(json.dumps(manifest).encode())
+        (partial / MANIFEST).write_text(json.dumps(manifest, indent=1))
+        publish(partial, folder)
+
+    try:
+        on_first_rank(begin)
+        with _plain_errors():
+            dcp.save(state, storage_writer=_Writer(partial), process_group=patient_group())
+        names = on_first_rank(lambda: sorted(partial.iterdir()))
+        shares = together(lambda rank, ranks: _checksums(names[rank::ranks]))
+        on_first_rank(lambda: finish(shares))
+    except OSError as error:
+        free = shutil.disk_usage(run).free / 2**20
+        on_first_rank(lambda: shutil.rmtree(partial, ignore_errors=True))
+        failure = OSError(
+            f"could not save {folder}: {error} ({free:,.0f} MB were free). Earlier checkpoints are whole: "
+            "make room, and run the same command again"
+        )
+        vars(failure).update(vars(error))  # with the rank that it came from
+        raise failure from None
+    on_first_rank(lambda: _prune(run, keep))
+
+
+def manifests(run: Path) -> dict[Path, dict[str, Any]]:
+    """The info of each checkpoint whose info can be read, oldest first. No other file is checked."""
+    found = {}
+    for folder in find_all(run):
+        with suppress(OSError, ValueError):
+            found[folder] = read_manifest(folder)
+    return found
+
+
+def last_healthy(infos: dict[Path, dict[str, Any]]) -> Path | None:
+    """The newest checkpoint from before any blow-up: its loss, taken as it was saved, is near the lowest so far."""
+    scores = {folder: info.get("health", info.get("val_loss")) for folder, info in _comparable(infos).items()}
+    losses = {folder: loss for folder, loss in scores.items() if loss is not None}
+    healthy = [folder for folder, loss in losses.items() if loss <= 1.2 * min(losses.values()) + 0.2]
+    return healthy[-1] if healthy else None
+
+
+def _comparable(infos: dict[Path, dict[str, Any]]) -> dict[Path, dict[str, Any]]:
+    """Those that were scored on the same rows as the newest one."""
+
+    def rows(info: dict[str, Any], by_content: bool) -> Any:
+        if by_content:
+            return info["validation"]
+        return [info.get("settings", {}).get(key) for key in ("data.val", "data.val_fraction", "train.eval_rows")]
+
+    newest = next(reversed(infos.values()), {})
+    same = {}
+    for folder, info in infos.items():
+        by_content = "validation" in info and "validation" in newest
+        if rows(info, by_content) == rows(newest, by_content):
+            same[folder] = info
+    return same
+
+
+def _best(infos: dict[Path, dict[str, Any]]) -> Path | None:
+    scored = [folder for folder, info in _comparable(infos).items() if info.get("val_loss") is not None]
+    return min(scored, key=lambda folder: infos[folder]["val_loss"], default=None)
+
+
+def _prune(run: Path, keep: int) -> None:
+    """Keep the newest `keep`, the last healthy one, the best on each validation set, and all that were promised."""
+    folders = find_all(run)
+    infos = manifests(run)
+    kept: set[Path | None] = {*folders[-keep:], last_healthy(infos)}
+    rest = infos
+    while rest:
+        kept.add(_best(rest))
+        done = _comparable(rest)
+        rest = {folder: info for folder, info in rest.items() if folder not in done}
+    all_settings = [info.get("settings", {}) for info in infos.values()]
+    for (folder, info), settings in zip(infos.items(), all_settings, strict=True):
+        periods = [then.get("train.keep_every") for then in (settings, all_settings[-1])]
+        is_milestone = any(info["step"] % period == 0 for period in periods if period)
+        # A resume that forgets to repeat a setting must not delete what that setting kept.
+        if is_milestone or settings.get("train.keep_checkpoints", 0) > keep:
+            kept.add(folder)
+
+    link = run / "checkpoints" / "best"
+    best = _best(infos)
+    with suppress(OSError):  # some file systems have no links
+        if best:
+            link.unlink(missing_ok=True)
+            link.symlink_to(best.name)
+    for folder in folders:
+        if folder not in kept:  # hide it first, so that no half-deleted checkpoint is ever in sight
+            shutil.rmtree(folder.rename(folder.with_name(".partial")))
+
+
+class Damaged(Mistake):
+    pass
+
+
+def read_manifest(folder: Path) -> dict[str, Any]:
+    try:
+        manifest = json.loads((folder / MANIFEST).read_bytes())
+        if manifest.pop("checksum") != zlib.crc32(json.dumps(manifest).encode()):
+            raise ValueError
+    except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError):
+        raise Damaged(f"{folder} is damaged: {MANIFEST} is missing or has changed") from None
+    if manifest["version"] > VERSION:
+        raise Mistake(f"{folder} has checkpoint format {manifest['version']}; upgrade flatllama to open it")
+    return manifest
+
+
+def digest(info: dict[str, Any]) -> int:
+    """Tells one checkpoint from another, wherever it lies."""
+    return zlib.crc32(json.dumps(info["checksums"]).encode())
+
+
+def verify(folder: Path, on_all_ranks: bool = False) -> dict[str, Any]:
+    """A checkpoint's info, after checking every byte of it. Ranks that all ask for it share the work."""
+
+    def check(rank: int, ranks: int) -> dict[str, Any]:
+        manifest = read_manifest(folder)
+        for name, checksum in list(manifest["checksums"].items())[rank::ranks]:
+            if not (folder / name).is_file() or _checksums([folder / name]) != {name: checksum}:
+                raise Damaged(f"{folder} is damaged: {name} is missing or has changed")
+        return manifest
+
+    return together(check)[0] if on_all_ranks else check(0, 1)
+
+
+def find_newest(run: Path, on_all_ranks: bool = False) -> tuple[Path, dict[str, Any]] | None:
+    """The newest whole checkpoint and its info. Damaged ones are reported and passed over."""
+    folders = find_all(run)
+    for folder in reversed(folders):
+        try:
+            return folder, verify(folder, on_all_ranks)
+        except Damaged as error:
+            if folder == folders[0]:
+                raise Damaged(f"{error}, and there is no earlier checkpoint to fall back on") from None
+            print(f"warning: {error}; trying the one before it", file=sys.stderr)
+    return None
+
+
+def set_aside(folder: Path, label: str) -> None:
+    """Move a folder out of the way, and overwrite nothing."""
+    while folder.with_name(label).exists():
+        label += "+"
+    folder.rename(folder.with_name(label))
+
+
+class _MetadataUnpickler(pickle.Unpickler):
+    """torch.distributed.checkpoint pickles its index. Let that name its own record types, and nothing that runs."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        is_record = re.fullmatch(
+            r"torch\.distributed\.checkpoint\.(metadata|filesystem)\."
+            r"(\w*Metadata|MetadataIndex|StorageMeta|TensorProperties|_StorageInfo|_MEM_FORMAT_ENCODING)",
+            f"{module}.{name}",
+        )
+        is_dtype = module == "torch" and isinstance(vars(torch).get(name), torch.dtype)
+        is_plain = f"{module}.{name}" in ("torch.Size", "torch.serialization._get_layout")
+        if module.startswith("pathlib") and name.endswith("Path"):
+            return Path
+        if not (is_record or is_dtype or is_plain):
+            raise Mistake(f"this checkpoint's index holds {module}.{name}, which could run code; it is refused")
+        return super().find_class(module, name)
+
+
+class Reader(dcp.FileSystemReader):
+    @cached_property
+    def index(self) -> dcp.Metadata:
+        with Path(self.path, ".metadata").open("rb") as file:
+            index: dcp.Metadata = _MetadataUnpickler(file).load()
+        if not all(isinstance(entry, dcp.TensorStorageMetadata) for entry in index.state_dict_metadata.values()):
+            raise Mistake(f"{self.path} holds more than tensors; it is refused")
+        return index
+
+    def read_metadata(self, *args: Any, **kwargs: Any) -> dcp.Metadata:
+        return self.index
+
+    def tensor(self, key: str) -> Tensor:
+        """One whole tensor, however many ranks wrote it."""
+        entry: Any = self.index.state_dict_metadata[key]
+        state = {key: torch.empty(entry.size, dtype=entry.properties.dtype)}
+        with _plain_errors():
+            dcp.load(state, storage_reader=self, no_dist=True)
+        return state[key]
+
+
+def load(folder: Path, model: nn.Module, optimizer: Optimizer) -> None:
+    """Fill the model and the optimizer in place, so that state keeps its dtype, its sharding and its paging."""
+    create_state(optimizer)
+    state = training_state(model, optimizer)
+    with _plain_errors():
+        dcp.load(state, storage_reader=Reader(folder), process_group=patient_group())
+    for name, parameter in model.named_parameters():
+        for key, value in optimizer.state.get(parameter, {}).items():
+            if isinstance(value, int | float):
+                optimizer.state[parameter][key] = state[f"optimizer.{name}.{key}"].item()

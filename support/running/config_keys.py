@@ -1,0 +1,251 @@
+"""A run's settings: every key, with its default and its meaning."""
+
+import difflib
+import json
+import math
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, field, fields
+from pathlib import Path
+from typing import Any, get_type_hints
+
+from model import PRESETS, LlamaConfig, MegabyteConfig, RopeScaling
+from optim import lr_factor
+from quant import MODES
+
+VERSION = 1
+HEADER = "# The settings of this run, written by flatllama."
+OPTIMIZERS = ("adamw", "adamw8bit", "sophia", "muon", "bnb_adamw8bit", "bnb_paged_adamw")
+PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
+ROPE_PREFIX = "rope_scaling_"  # of the keys for the fields of RopeScaling
+DTYPE_NAMES = ("auto", "fp32", "mixed", "bf16")
+
+
+def key(default: Any, help: str, choices: Iterable[str] = (), least: float = 0, below: float = math.inf) -> Any:
+    """A setting. A default of None means that its help says how it is chosen."""
+    rules = {"help": help, "choices": tuple(choices), "least": least, "below": below}
+    return field(default_factory=lambda: default.copy() if isinstance(default, list) else default, metadata=rules)
+
+
+def _with_every_field(settings: type) -> type:
+    """Each field of a model's config that has no key yet gets one, so that a new field can be set at once."""
+    for kind, prefix in ((LlamaConfig, ""), (MegabyteConfig, ""), (RopeScaling, ROPE_PREFIX)):
+        for name, annotation in get_type_hints(kind).items():
+            is_field = name in (member.name for member in fields(kind))
+            if is_field and name != "rope_scaling" and prefix + name not in settings.__annotations__:
+                settings.__annotations__[prefix + name] = annotation | None
+                setattr(settings, prefix + name, key(None, f"sets {kind.__name__}.{name}", least=-math.inf))
+    return settings
+
+
+@dataclass
+@_with_every_field
+class ModelSettings:
+    init: str = key("", "a model to start from: a folder, a run, a Meta checkpoint or a hub name")
+    preset: str | None = key(None, "the model's shape; that of init, or else tiny", PRESETS)
+    arch: str | None = key(None, "the architecture; that of the preset or of init", ("llama", "megabyte"))
+    dim: int | None = key(None, "width, for each byte in MEGABYTE; this and the keys below change the preset", least=1)
+    n_layers: int | None = key(None, "number of blocks", least=1, below=10_000)
+    n_heads: int | None = key(None, "query heads", least=1)
+    n_kv_heads: int | None = key(None, "key and value heads; n_heads if that is set", least=1)
+    ffn_dim: int | None = key(None, "feed-forward width; about 8/3 of dim if that is set", least=1)
+    vocab_size: int | None = key(None, "rows of the embedding; the preset's, or else the tokenizer's", least=1)
+    tie_embeddings: bool | None = key(None, "use the embedding as the output layer")
+    max_seq_len: int | None = key(None, "context; data.seq_len for the small presets", least=1)
+    rope_theta: float | None = key(None, "base of the rotary frequencies", least=1)
+    patch_size: int | None = key(None, "MEGABYTE: bytes in a patch", least=1)
+    local_dim: int | None = key(None, "MEGABYTE: width of the local model", least=1)
+    local_layers: int | None = key(None, "MEGABYTE: blocks of the local model", least=1, below=10_000)
+    local_heads: int | None = key(None, "MEGABYTE: query heads of the local model", least=1)
+    local_kv_heads: int | None = key(None, "MEGABYTE: its key and value heads", least=1)
+    local_ffn_dim: int | None = key(None, "MEGABYTE: its feed-forward width", least=1)
+    revision: str = key("", "the hub revision of init; a run records the one that it started from")
+    head_dim: int | None = key(None, "width of a head; dim / n_heads", least=2)
+    norm_eps: float | None = key(None, "RMSNorm's epsilon")
+
+
+@dataclass
+class DataSettings:
+    train: list[str] = key([], "files, folders or globs; @stdlib is Python's own sources and help")
+    val: list[str] = key([], "a separate validation set")
+    val_fraction: float | None = key(None, "hold out this much of the end of train; 0.05 if there is no val", below=1)
+    tokenizer: str | None = key(
+        None, "bytes, a tokenizer file, a folder or a hub name; that of model.init, or else bytes"
+    )
+    seq_len: int = key(256, "tokens in a sequence", least=1)
+    shuffle: bool = key(True, "a fresh order in each epoch, or else file order")
+    text_field: str = key("text", "the field of a JSON or Parquet row that holds the text")
+    prompt_field: str = key("", "for examples in a layout that is not recognised: the column of the prompt")
+    response_field: str = key("", "and the column of the response")
+    pack: bool | None = key(None, "compute on examples without their padding; on, except under privacy or MEGABYTE")
+    raw: bool = key(False, "read every file as bytes, unchanged; needs the bytes tokenizer")
+    cache_dir: str = key("", "where tokens are kept; ~/.cache/flatllama if empty")
+    weights: list[float] = key([], "for each entry of train, its share of the sequences; by default they are joined")
+    exclude: list[str] = key([], "globs of files to leave out")
+    encoding: str = key("", "the encoding of text files, where it cannot be told")
+    token_dtype: str | None = key(None, "the type of the ids in .bin files without a header", ("uint16", "uint32"))
+    chat_template: str = key("", "llama2, llama3, chatml or a Jinja file; by default the model's own")
+    special_tokens: list[str] = key([], "control tokens of the tokenizer that the data may spell")
+    hold_out: str | None = key(None, "where validation comes from; each_file", ("each_file", "end"))
+    allow_lossy_tokenizer: bool | None = key(None, "train even if the tokenizer cannot give the text back; false")
+
+
+@dataclass
+class TrainSettings:
+    out_dir: str | None = key(None, "the run's folder; under runs/, named after the config and --data.train")
+    steps: int | None = key(None, "optimizer steps; set this, epochs or tokens", least=1)
+    epochs: float | None = key(None, "passes over the data; 1 if no length is set", least=1e-9)
+    batch_size: int = key(16, "sequences in an optimizer step, over all ranks", least=1)
+    micro_batch_size: int = key(0, "sequences that a rank runs at once; 0 is its whole share")
+    seed: int = key(0, "for the weights, the order of the data and all other random bits")
+    output_init: float = key(0.1, "scales the first weights of each block's output and down projections")
+    device: str = key("auto", "where to train", ("auto", "cpu", "cuda", "mps"))
+    dtype: str = key("auto", "mixed is bf16 compute on fp32 weights, and is auto where bf16 is fast", DTYPE_NAMES)
+    compile: bool | None = key(None, "torch.compile each block; on CUDA, and on a CPU for runs long enough to gain")
+    activation_checkpointing: bool = key(False, "recompute each block in backward, to save memory")
+    shard_size: int = key(0, "ranks that share one copy of the model, such as those of a node; 0 is all")
+    checkpoint_every: int = key(1000, "steps between checkpoints; 0 saves at the end only")
+    keep_checkpoints: int = key(2, "how many of the newest stay, beside the best", least=1)
+    eval_every: int = key(500, "steps between validations, which also come with each checkpoint")
+    eval_rows: int = key(1024, "validate on at most this many evenly spaced sequences; 0 is all")
+    log_every: int = key(10, "steps between rows of metrics.jsonl")
+    sample_every: int = key(1000, "steps between samples; 0 samples at the end only")
+    sample_prompt: str = key("\n", "what a sample continues")
+    sample_tokens: int = key(200, "the length of a sample; 0 is no samples")
+    tensorboard: bool = key(False, "log to out_dir/tensorboard too")
+    wandb_project: str = key("", "log to this wandb project too")
+    dry_run: bool = key(False, "print the memory, disk and time that the run will need, and stop")
+    dry_run_ranks: int = key(0, "the number of ranks to plan for; 0 is as launched")
+    tokens: int | None = key(None, "the run's length in tokens, such as 1e9", least=1)
+    max_minutes: float = key(0.0, "save and stop within this time; the same command goes on; 0 is no limit")
+    resume_from: str = key("", "a checkpoint whose whole state a new out_dir starts from")
+    keep_every: int = key(0, "save at multiples of this step too, and never delete those checkpoints")
+    stall_minutes: float = key(5.0, "on several ranks, say where each is when no step ends for this long", least=0.01)
+
+
+@dataclass
+class OptimSettings:
+    name: str = key(
+        "adamw", f"{', '.join(OPTIMIZERS)}, a class that you add to optim.py, or one such as torch.optim.SGD"
+    )
+    lr: float = key(1e-3, "the peak learning rate")
+    betas: list[float] | None = key(None, "0.9 0.95, or 0.965 0.99 for sophia; a class of yours keeps its own", below=1)
+    eps: float | None = key(None, "Adam's epsilon; 1e-8, or your class's own")
+    weight_decay: float = key(0.1, "for matrices; norms never decay")
+    clip: float | None = key(None, "the largest global gradient norm; 1, or 0 (off) with in_backward or privacy")
+    in_backward: bool = key(False, "apply and free each gradient as soon as it exists")
+    momentum: float | None = key(None, "for muon, and for a class that has one; 0.95, or your class's own", below=1)
+    rho: float | None = key(None, "for sophia, where a larger one clips fewer coordinates; 0.04")
+    hessian_every: int = key(10, "for sophia: steps between Hessian estimates", least=1)
+
+
+@dataclass
+class ScheduleSettings:
+    name: str = key("wsd", "wsd is warm-up, stable, decay", ("constant", "cosine", "polynomial", "wsd"))
+    warmup: int | float = key(0.05, "steps, or a fraction of the run such as 0.05")
+    final_lr: float = key(0.0, "the rate that the decay ends at")
+    decay: int | float = key(0.5, "for wsd: the length of the decay, in steps or as a fraction")
+    tail: str = key("linear", "for wsd: the shape of the decay", ("linear", "cosine"))
+    power: float = key(1.0, "for polynomial: the exponent")
+
+
+@dataclass
+class QuantSettings:
+    mode: str = key("none", "how the linear layers train", ("none", "int8_mixed", "int8_weights", "bitnet"))
+    matmuls: list[str] | None = key(None, "which of output, input_grad and weight_grad run in int8; by the mode")
+
+    @property
+    def in_int8(self) -> list[str]:
+        return list(MODES.get(self.mode, ())) if self.matmuls is None else self.matmuls
+
+
+@dataclass
+class LoraSettings:
+    rank: int = key(0, "0 is off: all the weights train")
+    alpha: float | None = key(None, "the adapter is scaled by alpha / rank; twice the rank", least=1e-9)
+    dropout: float = key(0.0, "on the adapters' inputs", below=1)
+    targets: list[str] | None = key(None, "which projections get adapters; all seven")
+    init: str = key("", "an adapter to continue, which then sets rank, alpha and targets")
+
+
+@dataclass
+class PrivacySettings:
+    epsilon: float | None = key(None, "the privacy budget; this or noise_multiplier turns DP-SGD on", least=1e-9)
+    noise_multiplier: float | None = key(None, "the noise's deviation over clip; the least for epsilon", least=0.1)
+    delta: float = key(1e-5, "the chance that the guarantee fails; keep it below 1 / examples", least=1e-300, below=1)
+    clip: float = key(1.0, "the largest gradient norm of one example", least=1e-9)
+
+    @property
+    def is_on(self) -> bool:
+        return bool(self.epsilon or self.noise_multiplier)
+
+
+@dataclass
+class Config:
+    model: ModelSettings = field(default_factory=ModelSettings)
+    data: DataSettings = field(default_factory=DataSettings)
+    train: TrainSettings = field(default_factory=TrainSettings)
+    optim: OptimSettings = field(default_factory=OptimSettings)
+    schedule: ScheduleSettings = field(default_factory=ScheduleSettings)
+    quant: QuantSettings = field(default_factory=QuantSettings)
+    lora: LoraSettings = field(default_factory=LoraSettings)
+    privacy: PrivacySettings = field(default_factory=PrivacySettings)
+
+    @property
+    def has_lora(self) -> bool:
+        return bool(self.lora.rank or self.lora.init)
+
+    def is_sharded(self, ranks: int) -> bool:
+        """Whether FSDP runs. Clipping needs each example's whole gradient, so a private run keeps plain replicas."""
+        return ranks > 1 and not self.privacy.is_on
+
+    def rows_at_once(self, ranks: int) -> int:
+        """The rows of a micro-batch. Without adapters, a private run takes one example at a time."""
+        if self.privacy.is_on and not self.has_lora:
+            return 1
+        share = math.ceil(self.train.batch_size / ranks)
+        return min(self.train.micro_batch_size or share, share)
+
+    def shard_count(self, ranks: int) -> int:
+        """How many ranks share one copy of the model."""
+        return (self.train.shard_size or ranks) if self.is_sharded(ranks) else 1
+
+    def learning_rate(self, step: int, steps: int) -> float:
+        """At `step` of `steps`, counting from 1."""
+        peak = self.optim.lr
+        schedule = self.schedule
+        final = schedule.final_lr / peak if peak else 0.0
+        shape: dict[str, Any] = {"decay": schedule.decay, "tail": schedule.tail, "power": schedule.power}
+        return peak * lr_factor(schedule.name, step - 1, steps, warmup=schedule.warmup, final=final, **shape)
+
+    @property
+    def folder(self) -> Path:
+        return Path(self.train.out_dir or "").expanduser()
+
+    def flat(self) -> dict[str, Any]:
+        return {f"{section}.{name}": value for section, keys in asdict(self).items() for name, value in keys.items()}
+
+    def to_toml(self) -> str:
+        lines = [HEADER, f"version = {VERSION}"]
+        for section, keys in asdict(self).items():
+            lines += ["", f"[{section}]"]
+            lines += [f"{name} = {show(value)}" for name, value in keys.items() if value is not None]
+        return "\n".join(lines) + "\n"
+
+
+KEYS = {f"{section}.{key.name}": key for section, settings in vars(Config()).items() for key in fields(settings)}
+
+
+def show(value: Any) -> str:
+    return "auto" if value is None else json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")
+
+
+def explain(name: str) -> str:
+    rules = KEYS[name].metadata
+    return rules["help"] + (f" ({', '.join(rules['choices'])})" if rules["choices"] else "")
+
+
+def nearest(word: str, known: Iterable[str], is_key: bool = True) -> str:
+    """A suggestion for a mistyped name. The right key in the wrong section counts as close."""
+    same_key = [name for name in known if is_key and name.rpartition(".")[2] == word.rpartition(".")[2]]
+    matches = difflib.get_close_matches(word, same_key or list(known), n=1, cutoff=0 if same_key else 0.5)
+    return f"; did you mean {matches[0]}?" if matches else ""

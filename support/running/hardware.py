@@ -1,0 +1,286 @@
+"""The machine and the processes on it: which device, which dtype, whether to compile, and when to stop."""
+
+import ctypes
+import gc
+import importlib.util
+import logging
+import math
+import mmap
+import os
+import platform
+import re
+import shutil
+import signal
+import sys
+import sysconfig
+import threading
+import time
+import timeit
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
+from dataclasses import dataclass, field
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from support.running.messages import Mistake
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+DTYPES |= {str(dtype).removeprefix("torch."): dtype for dtype in DTYPES.values()}
+# Dense bf16 TFLOP/s from NVIDIA's data sheets. The first name that matches counts.
+PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H100": 989, "H200 NVL": 835, "H200": 989, "A100": 312, "B200": 2250}
+STOP_SIGNALS = [signal.Signals[name] for name in ("SIGTERM", "SIGINT", "SIGHUP", "SIGUSR1") if hasattr(signal, name)]
+OUT_OF_TIME = -1  # stands in for a signal when train.max_minutes have passed
+
+Compiler = Callable[..., Any]  # torch.compile, with its backend filled in
+
+
+def choose_device(name: str = "auto") -> torch.device:
+    is_alone = int(os.environ.get("WORLD_SIZE", 1)) == 1
+    is_present = {"cuda": torch.cuda.is_available(), "mps": is_alone and torch.backends.mps.is_available(), "cpu": True}
+    present = [kind for kind in is_present if is_present[kind]]
+    if name == "auto":
+        name = present[0]
+    if name not in present:
+        raise Mistake(f"there is no {name} device for this process; use {' or '.join(present)}")
+    if name != "cuda":
+        return torch.device(name)
+    index = int(os.environ.get("LOCAL_RANK", 0))
+    if index >= torch.cuda.device_count():
+        raise Mistake(f"there are more processes than GPUs; set --nproc_per_node {torch.cuda.device_count()}")
+    # Segments that can grow leave fewer holes between tensors. torch reads this once, when it first touches the GPU.
+    if "PYTORCH_ALLOC_CONF" not in os.environ:
+        os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
+    return torch.device("cuda", index)
+
+
+def describe(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    return f"CPU ({torch.get_num_threads()} threads)" if device.type == "cpu" else "Apple MPS"
+
+
+def has_fast_bf16(device: torch.device) -> bool:
+    """Without instructions for it, a bf16 matmul is several times slower than an fp32 one."""
+    if device.type == "cuda":  # which a dry run may plan for, and not have
+        return not torch.cuda.is_available() or torch.cuda.get_device_capability(device)[0] >= 8
+    has_instructions = any(map(torch.cpu.get_capabilities().get, ("amx_bf16", "avx512_bf16")))
+    # The matmuls are oneDNN's, which a build of torch may lack, and which ONEDNN_MAX_CPU_ISA may hold back.
+    is_usable = torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    return device.type == "cpu" and has_instructions and is_usable
+
+
+def compute_dtype(stored: torch.dtype, device: torch.device) -> torch.dtype:
+    """What to compute in, for weights that are stored as `stored`."""
+    is_fast = has_fast_bf16(device) if stored == torch.bfloat16 else device.type != "cpu"
+    return stored if is_fast else torch.float32
+
+
+def training_dtypes(name: str, device: torch.device) -> tuple[torch.dtype, torch.dtype]:
+    """The dtypes for storing weights and for computing, given train.dtype."""
+    if name == "bf16":
+        return torch.bfloat16, compute_dtype(torch.bfloat16, device)
+    is_mixed = name == "mixed" or (name == "auto" and has_fast_bf16(device))
+    return torch.float32, torch.bfloat16 if is_mixed else torch.float32
+
+
+def compiler_backend() -> str:
+    return os.environ.get("TORCH_COMPILE_BACKEND") or "inductor"
+
+
+def compiler_lacks(device: torch.device) -> str:
+    """What torch.compile needs and does not find here, if anything."""
+    if compiler_backend() != "inductor":
+        return ""
+    if not shutil.which(os.environ.get("CXX") or ("clang++" if sys.platform == "darwin" else "g++")):
+        return "a C++ compiler"
+    if not Path(sysconfig.get_path("include"), "Python.h").exists():
+        return "Python's development headers"
+    if device.type == "mps" or (device.type == "cuda" and not importlib.util.find_spec("triton")):
+        return "a CPU, or CUDA with Triton"
+    return ""
+
+
+def find_compiler(device: torch.device, decoding: bool = False) -> Compiler | None:
+    """torch.compile with the backend in TORCH_COMPILE_BACKEND, or None and a warning if it cannot work here."""
+    backend = compiler_backend()
+    if backend not in torch.compiler.list_backends(exclude_tags=()):
+        raise Mistake(f"TORCH_COMPILE_BACKEND={backend} is not a backend of torch.compile; try inductor")
+    if compiler_lacks(device):
+        print(f"warning: running in eager mode, because torch.compile needs {compiler_lacks(device)}", file=sys.stderr)
+        return None
+    torch._dynamo.config.specialize_float = True  # with dynamic shapes, a norm's eps would have a block traced twice
+    # Checking every tensor's size again is a tenth of a decoding step. Training keeps the checks, since they also
+    # cover what attention kernels return.
+    options = {"size_asserts": False} if decoding and backend == "inductor" else None
+    return partial(torch.compile, backend=backend, options=options)
+
+
+def data_sheet_flops(card: str) -> float | None:
+    known = (tflops * 1e12 for name, tflops in PEAK_TFLOPS.items() if re.search(rf"{name}(?!\d)", card))
+    return next(known, None)
+
+
+@cache
+def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
+    """What MFU is a share of: the data sheet's figure for a known GPU, or else the best of a few matmuls."""
+    known = data_sheet_flops(describe(device))
+    if known and dtype == torch.bfloat16:
+        return known
+    best = 0.0
+    for size in (256, 512, 1024, 2048, 4096, 8192):
+        x, out = torch.ones(2, size, size, dtype=dtype, device=device)
+        seconds = min(timeit.repeat(partial(_multiply, x, out), number=1, repeat=4))
+        rate = 2 * size**3 / seconds
+        is_rising = rate > 1.5 * best  # on a busy machine, a small product's time is mostly waiting for a core
+        best = max(best, rate)
+        if seconds > 0.002 and not is_rising:  # near the peak; the next size would hold up the start
+            break
+    return best
+
+
+def _multiply(x: torch.Tensor, out: torch.Tensor) -> None:
+    torch.mm(x, x, out=out)[0, 0].item()
+
+
+def total_memory(device: torch.device) -> float:
+    """The bytes that this process could have at the very most, or infinity if that cannot be told."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    if sys.platform != "linux":  # the others make more swap space as it is needed
+        return math.inf
+    kilobytes = re.findall(r"(?:MemTotal|SwapTotal): +(\d+)", Path("/proc/meminfo").read_text())
+    memory, swap = (1024 * int(count) for count in kilobytes)
+    with suppress(OSError, ValueError):  # a container's limit, if there is one
+        memory = min(memory, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return (memory + swap) / int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
+def peak_memory_mb(device: torch.device) -> float:
+    """In MiB: allocated on the GPU, or resident in this process."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device) / 2**20
+    if sys.platform == "linux":  # not getrusage, which starts from the peak of the parent process
+        return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) / 2**10
+    if sys.platform == "darwin":
+        import resource
+
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+    return 0.0
+
+
+@cache
+def tune_malloc(is_lean: bool = False) -> None:
+    """glibc returns each large tensor to the kernel, and the next step faults it in again, 4 KB at a time.
+
+    Keep freed memory, and ask for huge pages. On a CPU, that is worth a tenth of the time or more. A heap that never
+    shrinks has holes, though, so a run that `is_lean` does the opposite and returns every tensor at once.
+    """
+    if platform.libc_ver()[0] != "glibc":
+        return
+    libc = ctypes.CDLL(None)
+    if is_lean:
+        libc.mallopt(-3, 2**20 + 2**12)  # M_MMAP_THRESHOLD: just above the temporaries of optim.py, which come and go
+        return
+    libc.mallopt(-4, 0)  # M_MMAP_MAX: everything comes from the heap
+    libc.mallopt(-1, -1)  # M_TRIM_THRESHOLD: which never shrinks
+    size = ctypes.c_size_t(min(2**33, os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE // 4))
+    libc.valloc.restype = ctypes.c_void_p
+    addresses = ctypes.c_void_p(libc.valloc(size))  # no memory yet, until it is touched
+    if addresses:
+        libc.madvise(addresses, size, 14)  # MADV_HUGEPAGE
+        libc.free(addresses)
+
+
+@cache
+def _freeze_imports() -> None:
+    """Spare the garbage collector from walking all that importing torch has made, in each full pass and at exit."""
+    gc.freeze()
+
+
+@dataclass
+class World:
+    """This process among those that torchrun started."""
+
+    device: torch.device
+    rank: int = 0
+    size: int = 1
+    signal_seen: int = 0  # by this process: one of STOP_SIGNALS, or OUT_OF_TIME
+    stop_signal: int = 0  # by any process, as of the last `add_up`
+    meetings: int = 0  # how often the ranks have met in `add_up`
+    started: float = field(default_factory=time.monotonic)
+
+    @classmethod
+    def find(cls, device: str) -> "World":
+        return cls(choose_device(device), int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1)))
+
+    def tune(self, is_lean: bool) -> None:
+        """The process-wide settings that a training run wants."""
+        _freeze_imports()
+        logging.getLogger("torch._higher_order_ops.wrap").setLevel(logging.ERROR)  # advice meant for a model's author
+        if self.device.type == "cuda":
+            torch.cuda.set_device(self.device)
+            torch.set_float32_matmul_precision("high")  # TF32
+        else:
+            tune_malloc(is_lean)
+            # oneDNN keeps a kernel for each of the last 1,024 shapes, and examples bring new shapes in every step.
+            os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "64")
+            os.environ.setdefault("LRU_CACHE_CAPACITY", "64")
+
+    def to_device(self, array: Any) -> torch.Tensor:
+        if self.device.type == "cuda":  # from pinned memory, the host does not wait for the copy
+            return torch.as_tensor(array).pin_memory().to(self.device, non_blocking=True)
+        return torch.as_tensor(array, device=self.device)
+
+    def add_up(self, *values: torch.Tensor) -> list[float]:
+        """Sum scalars over the ranks and bring them to the host. News of a signal rides along."""
+        reasons = [*STOP_SIGNALS, OUT_OF_TIME]
+        seen = self.to_device([float(self.signal_seen == reason) for reason in reasons])
+        totals = torch.cat([torch.stack(values), seen])
+        if self.size > 1:
+            dist.all_reduce(totals)
+        sums = totals.tolist()
+        votes = zip(reasons, sums[len(values) :], strict=True)
+        self.stop_signal = next((reason for reason, count in votes if count), 0)
+        self.meetings += 1
+        return sums[: len(values)]
+
+    @contextmanager
+    def connected(self) -> Iterator[None]:
+        """Connect the ranks, unless that is done, and silence all but the first."""
+        is_ours = self.size > 1 and not dist.is_initialized()
+        if is_ours:
+            dist.init_process_group("nccl" if self.device.type == "cuda" else "gloo")
+        with ExitStack() as stack:
+            if self.rank > 0:
+                nowhere = stack.enter_context(open(os.devnull, "w", encoding="utf-8"))
+                stack.enter_context(redirect_stdout(nowhere))
+                stack.enter_context(redirect_stderr(nowhere))
+            yield
+        if is_ours:  # not after an error, when it could wait for ever for the other ranks
+            dist.destroy_process_group()
+
+    @contextmanager
+    def joined(self) -> Iterator[None]:
+        with self.connected(), self.catching_signals():
+            yield
+
+    @contextmanager
+    def catching_signals(self) -> Iterator[None]:
+        """Each of STOP_SIGNALS becomes a request to stop after the step."""
+
+        def on_signal(number: int, _: object) -> None:
+            if self.signal_seen > 0 and number == signal.SIGINT and self.size == 1:
+                raise KeyboardInterrupt  # a second Ctrl-C does not wait
+            self.signal_seen = number
+
+        with ExitStack() as stack:
+            for number in STOP_SIGNALS:
+                is_nohup = number.name == "SIGHUP" and signal.getsignal(number) == signal.SIG_IGN
+                if not is_nohup and threading.current_thread() is threading.main_thread():
+                    before = signal.signal(number, on_signal)
+                    stack.callback(signal.signal, number, before)
+            yield

@@ -1,0 +1,318 @@
+"""Will it fit? The memory, disk and time that a run needs, from shapes alone, and what to try when it does not."""
+
+import math
+import os
+import shutil
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from loss import LOGITS_PER_CHUNK
+from model import Block, Llama, Model, blocks_of
+from optim import create_state, local, needs_rounding, parameter_groups
+from support.running import checkpoint, hardware
+from support.running.assemble import (
+    empty_model,
+    held_scores,
+    make_optimizer,
+    planned_flops,
+    wants_compiler,
+    will_compile,
+)
+from support.running.config_keys import Config
+from support.running.config_rules import resolve
+from support.running.coordination import on_first_rank
+from support.running.hardware import World
+from support.running.inputs import Inputs, planned_shape
+from support.running.messages import say
+
+MB = 2**20
+GB = 2**30
+RUNTIME_MB = {"cpu": 480, "cuda": 1000}  # Python, torch and its compiler; or the CUDA context and workspaces
+CUDA_PROCESS_MB = 4000  # of host memory: torch's CUDA libraries, and the compiler at work
+PLANNED_MFU = 0.4
+MakeOptimizer = Callable[[list[dict[str, Any]]], Optimizer]
+
+
+def estimate(
+    config: Config,
+    model: Model,
+    device: torch.device,
+    ranks: int,
+    make_optimizer: MakeOptimizer,
+    is_compiled: bool | None = None,
+) -> dict[str, float]:
+    """Bytes on one rank, by purpose, for a model on the meta device. "peak" is less than their sum."""
+    if is_compiled is None:
+        is_compiled = wants_compiler(config, device, math.inf)
+    shards = config.shard_count(ranks)
+    rows = config.rows_at_once(ranks)
+    kept, one_block = _activation_bytes(config, model, device, ranks, is_compiled)
+    loss = _loss_bytes(config, model, device, ranks)
+    gradients = _gradient_bytes(config, model, ranks)
+    state = _state_bytes(config, model, make_optimizer) / shards
+    scratch = _scratch_bytes(config, model, shards)
+    parts = {
+        "weights": sum(map(_stored_bytes, model.parameters())) / shards,
+        "gradients": gradients,
+        "optimizer, in host memory" if _is_paged(config, device) else "optimizer": state,
+        "optimizer's scratch": scratch,
+        "activations": kept + loss,
+        "gathered weights": _gathered_bytes(model) if config.is_sharded(ranks) else 0,
+        "runtime": RUNTIME_MB.get(device.type, 480) * MB,
+    }
+    # Gradients grow as activations are freed, unless earlier micro-batches have left theirs.
+    passing = max(kept + loss, gradients + one_block + loss / 2, gradients + scratch)
+    if rows < math.ceil(config.train.batch_size / ranks):
+        passing = max(passing, gradients + kept + loss)
+    if config.optim.in_backward:  # the head is stepped while all the activations are still there
+        passing = max(passing, gradients + scratch + kept - one_block)
+    fixed = sum(parts.get(name, 0) for name in ("weights", "optimizer", "gathered weights", "runtime"))
+    return parts | {"peak": fixed + passing}
+
+
+def _stored_bytes(p: Any) -> int:
+    return p.numel() * (1 if hasattr(local(p), "store") else p.itemsize)
+
+
+def _is_paged(config: Config, device: torch.device) -> bool:
+    return "paged" in config.optim.name.lower() and device.type == "cuda"
+
+
+def _state_bytes(config: Config, model: Model, make_optimizer: MakeOptimizer) -> float:
+    """Ask the optimizer itself: let it make the state for a few rows of each shape."""
+    total = 0.0
+    for group in parameter_groups(model, config.optim.weight_decay):
+        for shape in {p.shape for p in group["params"]}:
+            probe = nn.Parameter(torch.zeros(min(shape[0], 64), *shape[1:]))
+            optimizer = make_optimizer([group | {"params": [probe]}])
+            with warnings.catch_warnings(action="ignore"):  # such as that the probe, on the CPU, cannot be paged
+                create_state(optimizer)
+            tensors = [t for t in optimizer.state[probe].values() if torch.is_tensor(t)]
+            size = sum(t.nbytes for t in tensors if t.numel() > 1 and t.shape != (256,))  # no counters or code tables
+            total += size / probe.numel() * sum(p.numel() for p in group["params"] if p.shape == shape)
+    return total
+
+
+def _scratch_bytes(config: Config, model: Model, shards: int) -> float:
+    """What the optimizer needs while it steps its largest tensor."""
+    trained = [p for p in model.parameters() if p.requires_grad]
+    if config.optim.name == "muon":  # a whole matrix, its gradient's shards, and the products of Newton-Schulz
+        return 16 * max(p.numel() for block in blocks_of(model) for p in block.parameters() if p.requires_grad)
+    is_ours = config.optim.name in ("adamw", "adamw8bit", "sophia")
+    if not is_ours and any(map(needs_rounding, trained)):  # `Rounded` makes fp32 copies of a weight and its gradient
+        return 8 * max(p.numel() for p in trained) / shards
+    return 0
+
+
+def _gradient_bytes(config: Config, model: Model, ranks: int) -> float:
+    trained = [p for p in model.parameters() if p.requires_grad]
+    sizes = [p.numel() * p.itemsize for p in trained]
+    if config.optim.in_backward:  # a tied embedding's gradient waits for its second part
+        return max(sizes) * (2 if model.config.tie_embeddings else 1)
+    if config.privacy.is_on:  # a gradient for each example, and the clipped sum in fp32
+        return sum(sizes) * config.rows_at_once(ranks) + 4 * sum(p.numel() for p in trained)
+    return sum(sizes) / config.shard_count(ranks)
+
+
+def _gathered_bytes(model: Model) -> float:
+    """FSDP gathers the embeddings and two blocks, and reduces the gradients of those that train in fp32."""
+    outside = [p for name, p in model.named_parameters() if "layers." not in name]
+    largest = max((list(block.parameters()) for block in blocks_of(model)), key=lambda ps: sum(p.numel() for p in ps))
+    width = model.compute_dtype.itemsize
+    return sum(p.numel() * (width + 4 if p.requires_grad else width) for p in [*outside, *largest, *largest])
+
+
+def _loss_bytes(config: Config, model: Model, device: torch.device, ranks: int) -> float:
+    """A chunk of logits, the head's gradient in fp32, and the head in the compute dtype."""
+    head = model.head_weight
+    width = model.compute_dtype.itemsize
+    tokens = config.rows_at_once(ranks) * config.data.seq_len
+    logits = min(tokens * len(head), LOGITS_PER_CHUNK.get(device.type, 2**26))
+    total = logits * width
+    if head.requires_grad:
+        total += 4 * head.numel()
+    if head.itemsize != width and not config.is_sharded(ranks):
+        total += width * head.numel()
+    return total
+
+
+def _activation_bytes(
+    config: Config, model: Model, device: torch.device, ranks: int, is_compiled: bool
+) -> tuple[float, float]:
+    """All that is kept for backward, and what backward needs for the block that it is in, which is a part of that."""
+    width = model.compute_dtype.itemsize
+    kept = []
+    inputs = 0
+    for block, length in _block_lengths(model, config.data.seq_len).items():
+        tokens = config.rows_at_once(ranks) * length
+        kept.append(tokens * kept_per_token(block, width, device, is_compiled))
+        inputs += tokens * width * block.self_attn.q_proj.in_features
+        if not is_compiled and not config.is_sharded(ranks):  # eager mode keeps each weight's cast copy too
+            casts = [p for p in block.parameters() if p.itemsize != width and not hasattr(p, "recipe")]
+            kept[-1] += width * sum(p.numel() for p in casts)
+    one_block = max(kept)
+    if is_compiled:  # the scores, their softmax and its gradient
+        one_block += 3 * width * held_scores(config, device, model, ranks)
+    return one_block + (inputs + one_block if config.train.activation_checkpointing else sum(kept)), one_block
+
+
+def kept_per_token(block: Block, width: int, device: torch.device, is_compiled: bool) -> int:
+    """The bytes that a block keeps for backward, at `width` bytes a value."""
+    dim = block.self_attn.q_proj.in_features
+    queries = block.self_attn.q_proj.out_features
+    keys = block.self_attn.k_proj.out_features
+    hidden = block.mlp.up_proj.out_features
+    layers: list[Any] = [layer for layer in block.modules() if isinstance(layer, nn.Linear)]
+    adapted = [layer for layer in layers if hasattr(layer, "lora_A")]
+    # Its input, q, k and v, attention's result, and those of the output, gate and up projections.
+    values = 2 * (dim + queries + keys + hidden) + sum(len(layer.lora_A) for layer in adapted)
+    if is_compiled:
+        return width * values
+    values += 2 * dim + 2 * hidden  # the results of the norms, of silu and of the gating
+    values += sum(2 * layer.in_features for layer in adapted if layer.lora_dropout)  # the mask, and what it leaves
+    normed = sum(layer.normalized_shape[0] for layer in block.modules() if isinstance(layer, nn.RMSNorm))
+    if normed > 2 * dim:  # a BitNet, with a norm for each projection
+        values += normed - 2 * dim
+    if device.type == "cuda":
+        return width * values
+    # A CPU's norm is several operators, in fp32. It keeps its input so, and for its weight's sake the normalized one.
+    return width * values + normed * (4 - width + (0 if adapted else 4))
+
+
+def _block_lengths(model: Model, seq_len: int) -> dict[Any, int]:
+    """Each block, and the number of tokens that it sees for one sequence."""
+    if isinstance(model, Llama):
+        return dict.fromkeys(model.layers, seq_len)
+    patches = seq_len // model.config.patch_size + 1
+    outer = dict.fromkeys(model.global_model.layers, patches)
+    return outer | dict.fromkeys(model.local_model.layers, patches * model.config.patch_size)
+
+
+def checkpoint_bytes(config: Config, model: Model) -> float:
+    trained = sum(_stored_bytes(p) for p in model.parameters() if p.requires_grad)
+    return trained + _state_bytes(config, model, partial(make_optimizer, config))
+
+
+def _most_checkpoints(config: Config, first_step: int, steps: int) -> int:
+    """The newest, the best, the last healthy one, the one being written, and the milestones."""
+
+    def saves(every: int) -> int:
+        return steps // every - first_step // every if every else 0
+
+    rolling = min(1 + saves(config.train.checkpoint_every), config.train.keep_checkpoints + 3)
+    return rolling + saves(config.train.keep_every)
+
+
+# Before a run.
+
+
+def dry_run(config: Config) -> None:
+    """Needs no data, no GPU and, given model.preset, no weights."""
+    ranks = config.train.dry_run_ranks or int(os.environ.get("WORLD_SIZE", 1))
+    resolve(config, ranks)
+    device = hardware.choose_device() if config.train.device == "auto" else torch.device(config.train.device)
+    model = empty_model(config, planned_shape(config), device)
+    print(report(config, model, device, ranks, partial(make_optimizer, config)))
+
+
+def report(config: Config, model: Model, device: torch.device, ranks: int, make_optimizer: MakeOptimizer) -> str:
+    per_step = config.train.batch_size * config.data.seq_len
+    steps = config.train.steps or math.ceil((config.train.tokens or 0) / per_step)  # 0 if only the data can tell
+    tokens = steps * per_step or 10**9
+    flops = tokens * model.flops_per_token(config.data.seq_len)
+    is_planned_gpu = device.type == "cuda" and not torch.cuda.is_available()
+    is_compiled = wants_compiler(config, device, flops) if is_planned_gpu else will_compile(config, device, flops)
+    parts = estimate(config, model, device, ranks, make_optimizer, is_compiled)
+    if device.type == "cuda":  # the host holds one tensor at a time, to load, save or export it
+        largest = 4 * max(p.numel() for p in model.parameters())
+        parts["host memory"] = CUDA_PROCESS_MB * MB + largest + parts.get("optimizer, in host memory", 0)
+
+    count = sum(p.numel() for p in model.parameters())
+    mode = "compiled" if is_compiled else "eager"
+    lines = [f"{count:,} parameters on {ranks} × {device.type}, {mode}. Estimated memory per rank:"]
+    lines += [f"  {name:<26}{size / MB:>11,.0f} MB" for name, size in parts.items() if size]
+    size = checkpoint_bytes(config, model) / GB
+    most = _most_checkpoints(config, 0, steps or 10 * config.train.checkpoint_every)
+    lines.append(f"A checkpoint takes {size:,.2f} GB, and up to {most} exist at once: {most * size:,.2f} GB.")
+    if is_planned_gpu or device.type == "mps":
+        card, peak = "H100", 1e12 * hardware.PEAK_TFLOPS["H100"]
+    else:
+        card, peak = hardware.describe(device), hardware.peak_flops(device, model.compute_dtype)
+    hours = flops / (PLANNED_MFU * peak * ranks) / 3600
+    work = (
+        f"{steps:,} steps are up to {tokens:,} tokens" if steps else f"The data decides the length. {tokens:,} tokens"
+    )
+    lines.append(
+        f"{work}: {flops:.3g} FLOPs, or {hours:,.2f} hours on {ranks} × {card} at an MFU of {PLANNED_MFU:.0%}."
+    )
+    return "\n".join(lines)
+
+
+def check_fits(config: Config, world: World, inputs: Inputs, first_step: int) -> None:
+    """Refuse what cannot fit in memory or on the disk, and warn of what may not."""
+    model = empty_model(config, inputs.shape, world.device)
+    total = hardware.total_memory(world.device)
+    needed = sum(map(_stored_bytes, model.parameters())) / config.shard_count(world.size)
+    if needed <= total:  # or even the optimizer's probes could be too large
+        flops = planned_flops(config, inputs.train, inputs.steps, model)
+        is_compiled = will_compile(config, world.device, flops)
+        parts = estimate(config, model, world.device, world.size, partial(make_optimizer, config), is_compiled)
+        needed += parts.get("optimizer", 0)
+    available = f"each rank has {total / GB:,.1f} GB"
+    if needed > total:
+        raise MemoryError(
+            f"the weights and the optimizer's state alone need {needed / GB:,.1f} GB or more; {available}"
+        )
+    if parts["peak"] > total:
+        say(f"warning: a step may need {parts['peak'] / GB:,.1f} GB, and {available}; see --train.dry_run true")
+    on_first_rank(partial(_check_disk, config, model, first_step, inputs.steps))
+
+
+def _check_disk(config: Config, model: Model, first_step: int, steps: int) -> None:
+    """The first save may be hours away, which is too late to learn this."""
+    size = checkpoint_bytes(config, model)
+    free = shutil.disk_usage(config.folder).free
+    situation = f"{config.folder} has {free / GB:,.1f} GB free, and a checkpoint takes {size / GB:,.1f} GB"
+    if size > free:
+        raise OSError(f"{situation}; make room, or put train.out_dir on a larger disk")
+    replaced = min(len(checkpoint.find_all(config.folder)), config.train.keep_checkpoints)
+    count = max(1, _most_checkpoints(config, first_step, steps) - replaced)
+    result = sum(p.numel() * p.itemsize for p in model.parameters() if p.requires_grad)
+    if count * size + result > free:
+        say(
+            f"warning: {situation}. With up to {count} more of them and the result, this run may need "
+            f"{(count * size + result) / GB:,.1f} GB; make room, or lower train.keep_checkpoints"
+        )
+
+
+@contextmanager
+def advice_when_out(config: Config, ranks: int = 1) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if isinstance(error, RuntimeError) and not any(s in str(error) for s in ("out of memory", "allocate memory")):
+            raise
+        train = config.train
+        optim = config.optim
+        rows = train.batch_size if optim.in_backward else config.rows_at_once(ranks)
+        may_step_in_backward = not config.privacy.is_on and not train.micro_batch_size
+        remedies = {
+            f"--train.{'batch' if optim.in_backward else 'micro_batch'}_size {rows // 2}": rows > 1,
+            "--train.activation_checkpointing true": not train.activation_checkpointing,
+            "--optim.name adamw8bit": "8bit" not in optim.name and "paged" not in optim.name,
+            "--quant.mode int8_weights": config.has_lora and config.quant.mode == "none",
+            "--train.dtype bf16": train.dtype != "bf16",
+            "--optim.in_backward true --optim.clip 0": may_step_in_backward and not optim.in_backward,
+            f"--data.seq_len {config.data.seq_len // 2}": config.data.seq_len > 1,
+            "more GPUs, with torchrun --nproc_per_node": True,
+        }
+        advice = "".join(f"\n  {remedy}" for remedy, helps in remedies.items() if helps)
+        cause = "out of memory: " + str(error).partition("\n")[0][:200]
+        raise MemoryError(f"{cause}\n--train.dry_run true shows where it goes. These help:{advice}") from None

@@ -1,0 +1,97 @@
+"""The one door by which every message leaves, and how a command ends on a mistake."""
+
+import importlib
+import os
+import re
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, TextIO
+
+from tqdm import tqdm
+
+
+class Mistake(ValueError):
+    """The cause is the user's to mend. A command ends with the message and status 2, and without a traceback."""
+
+
+@contextmanager
+def as_mistake(where: object = "") -> Iterator[None]:
+    """Around a call that is given what the user gave. Files that work when copied alone raise plain ValueErrors."""
+    try:
+        yield
+    except ValueError as error:
+        raise Mistake(f"{where}: {error}" if where else str(error)) from None
+
+
+@contextmanager
+def writing(path: object) -> Iterator[None]:
+    """The system's error for a full disk names no file."""
+    try:
+        yield
+    except OSError as error:
+        raise OSError(f"could not write {path}: {error}") from None
+
+
+def printable(text: str) -> str:
+    """A model or a file's name can hold anything. Keep what commands a terminal, or is no character, away from one."""
+    return re.sub("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]", "\ufffd", text)
+
+
+def say(text: str) -> None:
+    """Tell the user, on stderr and above any progress bar. Of several ranks, only the first speaks."""
+    if os.environ.get("RANK", "0") == "0":
+        _write(text)
+
+
+def _write(text: str) -> None:
+    with suppress(OSError):  # a terminal that closes, or a log that fills its disk, must not end a run
+        tqdm.write(printable(text), file=sys.stderr)
+
+
+def command(name: str) -> str:
+    """What this user would type to run a command: in a checkout, or with flatllama installed."""
+    is_installed = __name__.startswith("flatllama.")
+    return f"flatllama {name.removesuffix('_weights')}" if is_installed else f"python {name}.py"
+
+
+def require(module: str, package: str = "") -> Any:
+    """Import an extra."""
+    try:
+        return importlib.import_module(module)
+    except ImportError:
+        raise Mistake(f"this needs an extra: run `pip install {package or module.partition('.')[0]}`") from None
+
+
+@contextmanager
+def clear_errors() -> Iterator[None]:
+    """For a command's `main`: a user's mistake ends with one message and exit status 2, a fault with a traceback."""
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "reconfigure"):
+            stream.reconfigure(encoding="utf-8", errors="replace")  # whatever the locale
+    rank = int(os.environ.get("RANK", 0))
+    try:
+        yield
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except BrokenPipeError:  # the reader, such as `head`, has had enough
+        _discard(sys.stdout)
+        sys.exit(141)
+    except (Mistake, OSError, MemoryError) as error:
+        if rank:
+            time.sleep(10)  # if the first rank has met the same error, it speaks, and torchrun ends this process
+        origin = f"rank {getattr(error, 'rank', rank)}: " if os.environ.get("WORLD_SIZE", "1") != "1" else ""
+        _write(f"error: {origin}{error}")
+        sys.exit(2)
+    finally:
+        try:
+            sys.stderr.flush()
+        except OSError:
+            _discard(sys.stderr)
+
+
+def _discard(stream: TextIO) -> None:
+    """Send what is still in the buffer to nowhere: flushing it at exit would fail too."""
+    with open(os.devnull, "wb") as nowhere:
+        os.dup2(nowhere.fileno(), stream.fileno())
