@@ -397,6 +397,10 @@ class GradientNorms(list[Tensor]):
 
     hooks: list[Any]
 
+    @property
+    def norms(self) -> list[Tensor]:
+        return self
+
     def detach(self) -> None:
         """Undo `step_in_backward`."""
         for hook in self.hooks:
@@ -650,7 +654,8 @@ def optimizer_class(name: str) -> type[Optimizer]:
         return here[name]
     package, _, short = ALIASES.get(name, name).rpartition(".")
     if package not in ("torch.optim", "bitsandbytes.optim"):
-        raise ValueError(f"{name} is not in torch.optim or bitsandbytes.optim")
+        known = ", ".join([*here, *ALIASES])
+        raise ValueError(f"{name!r} is not in torch.optim or bitsandbytes.optim, nor one of {known}")
     try:
         classes = _classes_in(vars(importlib.import_module(package)))
     except ImportError:
