@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
+from config import Config
 from data import Corpus, Data, Examples, Mixture, has_examples, parts_of
 from model import ModelConfig
 from support.reading.cache import cache_root, drop_older
@@ -16,7 +17,6 @@ from support.reading.kinds import Reading, Survey, survey
 from support.reading.layouts import LAYOUTS, WEAK_LAYOUTS, layout_of
 from support.reading.report import describe_data
 from support.reading.token_files import load_token_files
-from support.running.config_keys import Config
 from support.running.messages import Mistake
 from tokenizer import Tokenizer
 
@@ -33,7 +33,10 @@ def open_data(
     found: Survey | None = None,
 ) -> Corpus | Examples:
     """Text, token ids or examples, as the files' content says. Training and evaluate.py both choose here."""
-    found = found or survey(sources, reading)
+    if not found:
+        check_encoding(reading.encoding)
+        found = survey(sources, reading)
+        check_reading(reading, [found], ", ".join(sources))
     data: Corpus | Examples
     if found.kind == "tokens":
         vocab_size = tokenizer.vocab_size
@@ -79,14 +82,16 @@ def check_encoding(encoding: str) -> None:
         raise Mistake(f"data.encoding must name an encoding such as cp1250 or shift_jis, not {encoding!r}") from None
 
 
-def load_data(config: Config, tokenizer: Tokenizer, shape: ModelConfig) -> tuple[Data, Data]:
+def load_data(config: Config, tokenizer: Tokenizer, context: int) -> tuple[Data, Data]:
     """The training and the validation set."""
     settings = config.data
     reading = _reading(config)
     groups = [[source] for source in settings.train] if settings.weights else [settings.train]
     surveys = [survey(group, reading) for group in groups]
     check_reading(reading, surveys, ", ".join(settings.train))
-    _settle_packing(config, shape, has_examples=any(found.kind == "examples" for found in surveys))
+    if not isinstance(context, int):
+        _settle_packing(config, context, has_examples=any(found.kind == "examples" for found in surveys))
+    settings.seq_len = settings.seq_len or min(256, context)
 
     def load(sources: list[str], found: Survey) -> Corpus | Examples:
         if config.privacy.is_on and found.kind != "examples":
@@ -99,7 +104,7 @@ def load_data(config: Config, tokenizer: Tokenizer, shape: ModelConfig) -> tuple
         train = Mixture(dict(zip(_names(settings.train), parts, strict=True)), settings.weights)
     val: Data
     if not settings.val:
-        train, val = train.split(settings.val_fraction or 0)
+        train, val = train.split(0.05 if settings.val_fraction is None else settings.val_fraction)
     else:
         # A glob that takes the validation files out of data.train must not take them out of data.val too.
         named = [absolute(source) for source in settings.val]

@@ -6,9 +6,9 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 
+from config import Config
 from data import Corpus, Examples, Mixture, parts_of
 from support.reading.tally import Report
-from support.running.config_keys import Config
 from support.running.messages import printable
 from tokenizer import Tokenizer
 
