@@ -17,12 +17,14 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime
 from functools import lru_cache
+from pathlib import Path
 from typing import Any, NoReturn, Protocol
 
 import jinja2
 import jinja2.ext
 import jinja2.sandbox
 
+from support.reading.files import read_text
 from support.running.messages import Mistake
 
 Message = dict[str, Any]  # {"role": "user", "content": text}; an answer with "weight": 0 is context, and not spoken
@@ -308,3 +310,35 @@ def format_template(tokenizer: Tokenizer, name: str) -> str:
     # As a JSON string, a name is a Jinja string too, whatever quotes it holds.
     opening, closing = (json.dumps(token, ensure_ascii=False) for token in (opening, closing))
     return f"{{%- set opening = {opening} %}}\n{{%- set closing = {closing} %}}{CHAT_TEMPLATES[name]}"
+
+
+def choose_template(tokenizer: Any, choice: str, resumes: bool = False) -> None:
+    """`choice` is the name of a format, or a Jinja file. A run that `resumes` keeps the template that it began with."""
+    path = Path(choice).expanduser()
+    if choice in CHAT_TEMPLATES:
+        template = format_template(tokenizer, choice)
+    elif path.is_file():
+        template = read_text(path)
+        if "messages" not in template or re.match(r'\s*\{\s*"', template):  # the second is a tokenizer_config.json
+            raise Mistake(f"data.chat_template: {choice} is not a Jinja template that lays out `messages`")
+        compile_template(template)
+    else:
+        formats = ", ".join(CHAT_TEMPLATES)
+        raise Mistake(f"data.chat_template: {choice!r} is not one of {formats}, and there is no such Jinja file")
+    tokenizer.set_chat_template(template)
+    if not resumes:
+        check_can_stop(tokenizer)
+
+
+def check_can_stop(tokenizer: Tokenizer) -> None:
+    if end_of_turn_id(tokenizer) is None:
+        raise Mistake(
+            "the chat template closes an answer with no control token, so the model cannot learn to stop; set "
+            "data.chat_template to llama2, llama3, chatml, or a Jinja file with {{ eos_token }} after each answer"
+        )
+
+
+def end_of_turn_id(tokenizer: Tokenizer) -> int | None:
+    """The token with which the template closes an answer."""
+    ends = turn_ends(tokenizer)
+    return tokenizer.added[ends[0]]["id"] if ends else None
