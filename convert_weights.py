@@ -1,13 +1,12 @@
-"""Models between folders and memory: `load_model`, `save_model`, and `export` from one folder to another.
+"""Models between folders and memory: `load_model`, `save_model`, and a command that goes from one folder to another.
 
     python convert_weights.py SRC DST [--dtype bf16]
 
 SRC is a Hugging Face folder or hub name, a Meta folder, a PEFT adapter, a run's folder or one of its checkpoints.
-DST becomes a Hugging Face folder.
+DST becomes a Hugging Face folder. support/formats/ knows how each of those is laid out.
 """
 
 import argparse
-import sys
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,15 +17,13 @@ from torch import Tensor, nn
 import lora
 import quant
 from model import Model
-from support.formats.export import SHARD_BYTES, _chosen_dtype, _note_lost_update, _read_as, export
+from support.formats.export import SHARD_BYTES, chosen_dtype, export
 from support.formats.model_folders import Weights, fill, open_weights, skeleton
 from support.formats.model_mark import difference, mark_of
 from support.formats.tensor_files import Stored, read_finite
 from support.running.hardware import DTYPES, choose_device, compute_dtype
-from support.running.messages import Mistake, clear_errors
+from support.running.messages import Mistake, clear_errors, say
 from tokenizer import Tokenizer
-
-# From a folder to memory.
 
 
 def load_model(
@@ -36,49 +33,40 @@ def load_model(
 
     For an adapter, `base` takes the place of the base model that it names.
     """
-    weights = open_weights(source, base=base)
+    weights = open_weights(source, base=base)  # all is checked, and nothing read yet
     tokenizer = weights.tokenizer
+    if not weights.mark and (reason := difference(None, weights.config)):
+        say(f"warning: {weights.folder} will not run as it was trained: {reason}")
+
+    # An adapter changes most weights by less than one step of bf16 or int8. So unless it can be merged into fp32,
+    # it runs beside the base's weights, as it did in training.
+    adapter = None
+    if weights.apart and (quant != "none" or chosen_dtype(dtype, weights.apart[0].dtype) != torch.float32):
+        weights, adapter = weights.apart
+
     place = choose_device(device)
-    stored = _chosen_dtype(dtype, weights.dtype)
-    _note_lost_update(weights, stored)
-    reason = "" if weights.mark else difference(None, weights.config)
-    if reason:
-        print(f"warning: {weights.folder} will not run as it was trained: {reason}", file=sys.stderr)
+    stored = chosen_dtype(dtype, weights.dtype)
     if weights.is_bitnet and quant != "none":
-        print("note: a BitNet is quantized already, and runs as it is", file=sys.stderr)
+        say(f"note: {weights.folder} is a BitNet, which is quantized already and runs as it is")
     mode = "ternary" if weights.is_bitnet else quant
-    model = skeleton(weights.config, stored, compute_dtype(stored, place), mode, device=place).requires_grad_(False)
-    is_rounded_to_fp16 = stored == torch.float16 and mode == "none"
-    fill(model.to_empty(device=place), partial(_read_as, weights, stored) if is_rounded_to_fp16 else weights.read)
-    vars(model)["declared"] = weights.declared  # for save_model
+    model = skeleton(weights.config, stored, compute_dtype(stored, place), mode)
+    if adapter:
+        lora.attach(model, adapter.rank, adapter.alpha, adapter.layers)
+
+    def read(name: str) -> Tensor:
+        if adapter and name in adapter.tensors:
+            return adapter.tensors[name].read()
+        return weights.read_for(name, stored) if mode == "none" else weights.read(name)
+
+    fill(model.requires_grad_(False).to_empty(device=place), read)
+    vars(model)["declared"] = weights.declared  # the rest of its config.json, which save_model writes back
     return model.eval(), tokenizer
-
-
-# Everything in a folder but its tensors.
-
-
-# To a folder.
-
-
-def _in_memory(model: nn.Module, name: str) -> Stored:
-    """One weight as plain floats on the CPU, whether it is quantized or has an adapter."""
-    parameter = model.get_parameter(name)
-    layer: Any = model.get_submodule(name.rpartition(".")[0])
-
-    def read(_: str) -> Tensor:
-        parts = [part.cpu() for part in quant.plain_tensors(parameter.detach()).values()]
-        weight = quant.restore(parts[0], parts[1], parameter.shape[1]) if len(parts) == 2 else parts[0]
-        if name.endswith(".weight") and hasattr(layer, "lora_A"):
-            return lora.merged(weight, layer.lora_A.detach().cpu(), layer.lora_B.detach().cpu(), layer.lora_scale)
-        return weight
-
-    return Stored(parameter.shape, parameter.dtype, partial(read_finite, read, name, "this model"))
 
 
 def save_model(
     model: Model, tokenizer: Tokenizer, folder: str | Path, dtype: str = "auto", overwrite: bool = False
 ) -> Path:
-    """Write a model in memory as a Hugging Face folder, with any adapters merged in. The model stays as it is."""
+    """Write a model in memory as a Hugging Face folder. Adapters are merged, into fp32. The model stays as it is."""
     model = getattr(model, "_orig_mod", model)  # inside torch.compile
     if not isinstance(model, Model):
         raise Mistake(f"save_model takes a Llama or a Megabyte of model.py, and not a {type(model).__name__}")
@@ -96,33 +84,48 @@ def save_model(
                 f"{name or 'this model'} is a {type(module).__name__}, which model.py does not build from this config, "
                 "so it could not be loaded again; make the change in model.py"
             )
+
+    read = partial(read_finite, partial(_floats, model), where="this model")
+    tensors = {name: Stored(p.shape, p.dtype, partial(read, name)) for name, p in model.named_parameters()}
+    plain = {name: stored for name, stored in tensors.items() if ".lora_" not in name}
+    # After lora.merge, only its fp32 matrices among narrower ones show that a model had adapters.
+    is_merged = len(plain) < len(tensors) or len({stored.dtype for stored in plain.values()}) > 1
     folder = Path(folder).expanduser()
-    tensors = {name: _in_memory(model, name) for name, _ in model.named_parameters() if ".lora_" not in name}
     declared = getattr(model, "declared", {})
-    weights = Weights(folder, model.config, tensors, is_bitnet, declared, mark=mark_of(model.config))
+    weights = Weights(folder, model.config, plain, is_bitnet, declared, mark_of(model.config), is_merged=is_merged)
     weights.tokenizer = tokenizer
     export(weights, folder, dtype, overwrite=overwrite)
     return folder
 
 
+def _floats(model: nn.Module, name: str) -> Tensor:
+    """One weight as plain floats on the CPU, whether it is quantized or has an adapter."""
+    parameter = model.get_parameter(name)
+    layer: Any = model.get_submodule(name.rpartition(".")[0])
+    parts = [part.cpu() for part in quant.plain_tensors(parameter.detach()).values()]  # floats, or codes and scales
+    weight = quant.restore(parts[0], parts[1], parameter.shape[1]) if len(parts) == 2 else parts[0]
+    if name.endswith(".weight") and hasattr(layer, "lora_A"):
+        return lora.merged(weight, layer.lora_A.detach().cpu(), layer.lora_B.detach().cpu(), layer.lora_scale)
+    return weight
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description="Write any model as a Hugging Face folder.")
-    parser.add_argument(
-        "src", help="a Hugging Face folder or hub name, a Meta folder, an adapter, a run or a checkpoint"
-    )
-    parser.add_argument("dst", type=Path)
-    parser.add_argument("--dtype", choices=["auto", *DTYPES], default="auto", help="default: as stored")
-    parser.add_argument("--base", default="", help="for an adapter: its base model, in place of the one that it names")
-    parser.add_argument("--shard_mb", type=int, default=SHARD_BYTES // 2**20, help="default: %(default)s")
-    parser.add_argument("--overwrite", action="store_true", help="replace DST if it is a model folder")
-    parser.add_argument("--packed", action="store_true", help="write a BitNet in flatllama's 2-bit format")
+    add = parser.add_argument
+    add("src", help="a Hugging Face folder or hub name, a Meta folder, an adapter, a run or a checkpoint")
+    add("dst", type=Path)
+    add("--dtype", choices=["auto", *DTYPES], default="auto", help="default: as stored, and fp32 for an adapter")
+    add("--base", default="", help="for an adapter: its base model, in place of the one that it names")
+    add("--shard_mb", type=int, default=SHARD_BYTES // 2**20, help="so much is in memory at once; default: %(default)s")
+    add("--overwrite", action="store_true", help="replace DST if it is a model folder")
+    add("--packed", action="store_true", help="write a BitNet in flatllama's 2-bit format")
     args = parser.parse_args()
     with clear_errors():
         weights = open_weights(args.src, base=args.base)
         if weights.is_bitnet and not args.packed:
             raise Mistake(f"{args.src} is a BitNet, which no plain Llama can express; --packed writes our format")
         export(weights, args.dst, args.dtype, args.shard_mb * 2**20, args.overwrite)
-        print(f"Wrote {args.dst}", file=sys.stderr)
+        say(f"Wrote {args.dst}")
 
 
 if __name__ == "__main__":

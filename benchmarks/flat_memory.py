@@ -67,12 +67,13 @@ def write_meta(folder: Path) -> None:
 
 
 def export(source: Path, target: Path) -> None:
-    import convert_weights
+    from support.formats import export as writer
+    from support.formats.model_folders import open_weights
     from tokenizer import load_tokenizer
 
-    weights = convert_weights.open_weights(source)
+    weights = open_weights(source)
     weights.tokenizer = load_tokenizer("bytes")
-    convert_weights.export(weights, target, shard_bytes=500 * 2**20)
+    writer.export(weights, target)
 
 
 def load_sharded(source: Path, ranks: int) -> None:
@@ -100,7 +101,7 @@ def convert(folder: Path) -> None:
     table(
         [f"a checkpoint of {size:,.0f} MB", "seconds", "peak MB"],
         ["importing only", *alone(int)],
-        ["Meta to Hugging Face, in shards of 500 MB", *alone(export, meta, folder / "hf")],
+        ["Meta to Hugging Face, in shards of 1,024 MB", *alone(export, meta, folder / "hf")],
         ["loading one of 8 FSDP ranks", *alone(load_sharded, folder / "hf", 8)],
     )
 

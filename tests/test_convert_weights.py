@@ -255,6 +255,13 @@ def test_a_quantized_model_that_is_saved_and_loaded_computes_the_same(tmp_path, 
         model = loaded
 
 
+def test_a_full_disk_is_named_and_leaves_nothing(tmp_path):
+    source = save_model(random_llama(), tmp_path / "source")
+    refused = cli("convert_weights.py", source, tmp_path / "out", largest_file=100_000)
+    assert refused.returncode == 2 and f"could not write {tmp_path / 'out'}" in refused.stderr
+    assert os.listdir(tmp_path) == ["source"]
+
+
 def test_a_model_that_could_not_be_loaded_again_is_not_saved(tmp_path):
     model = random_llama()
     model.norm.weight.data[0] = torch.nan

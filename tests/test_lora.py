@@ -7,13 +7,14 @@ import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 
+import convert_weights
 import lora
 import train
 from convert_weights import load_model
 from support.formats.export import export
 from support.formats.model_folders import check_adapter, open_adapter, open_weights
 from support.running import checkpoint
-from support.running.config_keys import PROJECTIONS
+from tokenizer import load_tokenizer
 
 from helpers import (
     FROM_INIT,
@@ -29,6 +30,8 @@ from helpers import (
 )
 
 TOKENS = torch.arange(20)[None]
+PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+UP = "layers.0.mlp.up_proj.weight"
 
 
 @pytest.fixture
@@ -140,24 +143,108 @@ def test_the_advice_for_an_adapter_that_we_lack_works(tmp_path, settings):
     expected = peft_adapter(tmp_path, use_dora=True, task_type="CAUSAL_LM")(TOKENS).logits
     with pytest.raises(ValueError, match="use_dora") as refusal:
         open_weights(tmp_path / "peft")
-    advice = re.search(r"AutoPeft\S*\)", str(refusal.value))[0]
+    advice = re.search(r"AutoPeft.*\(OUT\)", str(refusal.value))[0]
     eval(advice, vars(oracle("peft")) | {"ADAPTER": str(tmp_path / "peft"), "OUT": tmp_path / "out"})
     for path in (tmp_path / "base").glob("tokenizer*"):
         shutil.copy(path, tmp_path / "out")
     torch.testing.assert_close(load_model(tmp_path / "out", device="cpu")[0](TOKENS), expected, atol=1e-4, rtol=0)
 
 
-def test_an_adapter_that_bf16_rounds_away_gets_a_note_and_one_with_nan_an_error(tmp_path, settings, capsys):
+def test_an_adapter_with_nan_is_refused(tmp_path, settings):
     peft_adapter(tmp_path)
     path = tmp_path / "peft/adapter_model.safetensors"
-    tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
-    for scale, dtype, is_noted in [(1, "bf16", False), (0.05, "bf16", True), (0.05, "fp32", False)]:
-        save_file({name: scale * tensor for name, tensor in tensors.items()}, path)
-        export(open_weights(tmp_path / "peft"), tmp_path / "out", dtype, overwrite=True)
-        assert ("--dtype fp32" in capsys.readouterr().err) == is_noted
-    save_file({name: torch.nan * tensor for name, tensor in tensors.items()}, path)
-    with pytest.raises(ValueError, match="adapter_model.safetensors: .*lora_A.* not finite"):
-        load_model(tmp_path / "peft")
+    save_file({name: torch.nan * tensor for name, tensor in load_file(path).items()}, path)
+    for dtype in ("fp32", "bf16"):
+        with pytest.raises(ValueError, match="adapter_model.safetensors: .*lora_A.* not finite"):
+            load_model(tmp_path / "peft", dtype)
+
+
+@pytest.mark.parametrize("beside", ["base", "merged", "another"])
+def test_an_adapter_goes_on_the_model_beside_it_as_in_transformers_but_never_twice(
+    tmp_path, settings, transformers, beside
+):
+    theirs = peft_adapter(tmp_path)
+    expected = theirs(TOKENS).logits
+    whole = theirs.merge_and_unload() if beside == "merged" else as_transformers(random_llama(int(beside != "base")))
+    whole.save_pretrained(tmp_path / "whole")
+    shutil.copytree(tmp_path / "whole", tmp_path / "peft", dirs_exist_ok=True)
+    for path in (tmp_path / "base").glob("tokenizer*"):
+        shutil.copy(path, tmp_path / "peft")
+    if beside != "merged":
+        expected = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "peft")(TOKENS).logits
+    torch.testing.assert_close(load_model(tmp_path / "peft", device="cpu")[0](TOKENS), expected, atol=1e-4, rtol=0)
+
+
+# What an adapter learnt survives, however small it is beside a step of bf16 or int8.
+
+
+def small_adapter(tmp_path, **options):
+    """PEFT's model in fp32, with an adapter of which the nearest bf16 keeps little, on a base that is saved in bf16."""
+    model = random_llama().bfloat16()
+    convert_weights.save_model(model, load_tokenizer("bytes"), tmp_path / "base")
+    return peft_adapter(tmp_path, as_transformers(model), lora_alpha=0.01, **options)
+
+
+def lost(found, before, after):
+    return ((found.float() - after).norm() / (after - before).norm()).item()
+
+
+@pytest.mark.parametrize("options", [{}, {"target_modules": ["up_proj", "lm_head"]}, {"layers_to_transform": [1]}])
+def test_a_small_adapter_on_bf16_loads_to_pefts_logits(tmp_path, monkeypatch, options):
+    monkeypatch.setattr(convert_weights, "compute_dtype", lambda *_: torch.float32)  # to see the weights' part alone
+    theirs = small_adapter(tmp_path, **options)
+    with theirs.disable_adapter():
+        before = theirs(TOKENS).logits
+    ours = load_model(tmp_path / "peft", device="cpu")[0]
+    assert lost(ours(TOKENS), before, theirs(TOKENS).logits) < 0.01
+    assert ours.get_parameter(UP).dtype == (torch.float32 if "target_modules" in options else torch.bfloat16)
+
+
+def test_a_small_adapter_moves_int8_logits_as_it_moves_pefts(tmp_path):
+    theirs = small_adapter(tmp_path)
+    with theirs.disable_adapter():
+        before = theirs(TOKENS).logits
+    adapted, bare = (load_model(tmp_path / name, "fp32", "cpu", "int8")[0](TOKENS) for name in ("peft", "base"))
+    assert lost(before + adapted - bare, before, theirs(TOKENS).logits) < 0.2  # merged first, it is over 1
+
+
+@pytest.mark.parametrize("way", ["convert", "load and save", "merge and save", "model.init"])
+def test_a_small_adapter_on_bf16_is_whole_in_what_is_written(tmp_path, data, transformers, capsys, way):
+    after = small_adapter(tmp_path).merge_and_unload().model.get_parameter(UP)
+    out = tmp_path / "run/model"
+    if way == "convert":
+        export(open_weights(tmp_path / "peft"), out)
+    elif way == "model.init":
+        start = {"model.init": tmp_path / "peft", "optim.lr": 0, "train.steps": 1, "data.seq_len": 64}
+        run(out.parent, data, FROM_INIT | start)
+    else:
+        model, tokenizer = load_model(tmp_path / "peft", device="cpu")
+        if way == "merge and save":
+            lora.merge(model)
+        convert_weights.save_model(model, tokenizer, out)
+    for reopened in (transformers.AutoModelForCausalLM.from_pretrained(out).model, load_model(out, device="cpu")[0]):
+        assert lost(reopened.get_parameter(UP), open_weights(tmp_path / "base").read(UP), after) < 0.001
+    assert "--dtype fp32" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("source", ["peft", "merged"])
+def test_a_merge_that_is_rounded_to_bf16_keeps_the_update_on_average(tmp_path, capsys, source):
+    after = small_adapter(tmp_path).merge_and_unload().model.get_parameter(UP)
+    export(open_weights(tmp_path / "peft"), tmp_path / "merged")
+    export(open_weights(tmp_path / source), tmp_path / "out", "bf16")
+    before, found = (open_weights(tmp_path / name).read(UP).float() for name in ("base", "out"))
+    update = after - before
+    nearest, ours = (((w - before) * update).sum() / update.square().sum() for w in (after.bfloat16(), found))
+    assert nearest < 0.7 and 0.9 < ours < 1.1 and "--dtype fp32" in capsys.readouterr().err
+    assert load_model(tmp_path / "merged", "bf16", "cpu")[0].get_parameter(UP).equal(found)
+
+
+def test_peft_finds_the_base_of_an_adapter_that_was_trained_on_a_runs_folder(tmp_path, data):
+    save_model(random_llama(), tmp_path / "first/model")
+    start = {"model.init": tmp_path / "first", "lora.rank": 2, "data.seq_len": 64, "train.steps": 1}
+    run(tmp_path / "run", data, FROM_INIT | start)
+    expected = oracle("peft").AutoPeftModelForCausalLM.from_pretrained(tmp_path / "run/adapter")(TOKENS).logits
+    torch.testing.assert_close(load_model(tmp_path / "run", device="cpu")[0](TOKENS), expected, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,9 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+import convert_weights
 from convert_weights import load_model
+from model import LlamaConfig, RopeScaling
 from support.formats.export import adapter_files, export, model_files, write_folder
 from support.formats.model_folders import check_adapter, open_adapter, open_config, open_weights
 from support.running import checkpoint
@@ -79,6 +81,102 @@ def test_weights_that_differ_are_untied_whatever_the_config_says(tmp_path, capsy
     assert read(tmp_path / "out/config.json")["tie_word_embeddings"] is False
 
 
+LINEAR = {"rope_type": "linear", "factor": 4.0}
+LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+ORIGINAL = "original_max_position_embeddings"
+
+
+@pytest.mark.parametrize(
+    ("changes", "is_noted"),
+    [
+        ({"rope_parameters": {"rope_type": "default", "rope_theta": 50.0}, "rope_scaling": LINEAR}, True),
+        ({"rope_parameters": {"rope_type": "default", "rope_theta": 50.0}, "rope_theta": 900.0}, True),
+        ({"rope_parameters": LINEAR, "rope_theta": 900.0}, False),
+        ({"rope_scaling": LINEAR | {"type": "dynamic", "rms_norm_eps": 0.5}}, False),
+        ({"rope_scaling": LLAMA3 | {ORIGINAL: 64}, ORIGINAL: 16}, False),
+        ({"rope_scaling": LLAMA3}, False),
+    ],
+)
+def test_rope_that_is_set_twice_is_read_as_transformers_reads_it(tmp_path, transformers, capsys, changes, is_noted):
+    path = save_model(random_llama(), tmp_path / "in") / "config.json"
+    path.write_text(json.dumps(read(path) | changes))
+    assert_opens_to(tmp_path / "in", transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "in"))
+    assert ("in two ways" in capsys.readouterr().err) == is_noted
+    export(open_weights(tmp_path / "in"), tmp_path / "out")
+    assert_opens_to(tmp_path / "in", transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out"))
+
+
+@pytest.mark.parametrize("other", ["shards", "pytorch_model.bin", "named.safetensors"])
+def test_of_two_sets_of_weights_we_take_the_one_that_transformers_takes(tmp_path, transformers, capsys, other):
+    folder = save_model(random_llama(), tmp_path / "in")
+    os.utime(folder / "model.safetensors", (0, 0))
+    newer = as_transformers(random_llama(1)).state_dict()
+    if other == "shards":
+        shutil.copytree(save_model(random_llama(1), tmp_path / other, shard_bytes=99_000), folder, dirs_exist_ok=True)
+    elif other == "pytorch_model.bin":
+        torch.save(newer, folder / other)
+    else:
+        save_file(newer, folder / other)
+        (folder / "config.json").write_text(json.dumps(read(folder / "config.json") | {"transformers_weights": other}))
+    assert_opens_to(folder, transformers.AutoModelForCausalLM.from_pretrained(folder))
+    assert ("is newer" in capsys.readouterr().err) == (other != "named.safetensors")
+
+
+def test_a_model_opens_whatever_else_lies_in_its_folder(tmp_path):
+    folder = save_model(model := random_llama(), tmp_path / "in")
+    (folder / "params.json").write_text('{"dim": 32}')
+    (folder / "tokenizer.model").unlink()
+    for name in ("model", "checkpoint-5"):
+        save_model(random_llama(1), folder / name)
+    assert_opens_to(folder, as_transformers(model))
+
+
+def test_of_weights_in_several_dtypes_the_config_names_the_one_to_load(tmp_path, transformers):
+    folder = save_model(random_llama(), tmp_path)
+    tensors = {
+        name: t.clone() if "embed" in name else t.bfloat16()
+        for name, t in load_file(folder / "model.safetensors").items()
+    }
+    save_file(tensors, folder / "model.safetensors")
+    (folder / "config.json").write_text(
+        json.dumps(read(folder / "config.json") | {"dtype": "float32", "torch_dtype": "bfloat16"})
+    )
+    assert_opens_to(folder, transformers.AutoModelForCausalLM.from_pretrained(folder))
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"max_seq_len": 2**40},
+        {"rope_theta": 1e30},
+        {"norm_eps": 0.0},
+        {"rope_scaling": RopeScaling(1e20, 1.0, 4.0, 2**40)},
+        {"n_heads": 6, "head_dim": 8},
+    ],
+)
+def test_an_extreme_shape_opens_again_here_and_in_transformers(tmp_path, transformers, changes):
+    model = random_llama(**changes)
+    convert_weights.save_model(model, load_tokenizer("bytes"), tmp_path)
+    assert open_weights(tmp_path).config == model.config
+    assert_opens_to(tmp_path, transformers.AutoModelForCausalLM.from_pretrained(tmp_path))
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [{"max_seq_len": 2**70}, {"rope_theta": 1e300}, {"norm_eps": -1.0}, {"rope_scaling": RopeScaling(float("inf"))}],
+)
+def test_a_shape_that_would_not_open_again_is_refused_before_training(changes):
+    with pytest.raises(ValueError, match="cannot be right"):
+        model_files(LlamaConfig(257, 8, 1, 2, **changes), load_tokenizer("bytes"), torch.float32)
+
+
+def test_an_alpha_that_would_not_open_again_is_refused_before_training(tmp_path):
+    weights = open_weights(save_model(random_llama(), tmp_path))
+    settings = {"rank": 2, "alpha": 1e300, "dropout": 0, "targets": ["q_proj"]}
+    with pytest.raises(ValueError, match="alpha.*cannot be right"):
+        adapter_files(str(tmp_path), weights, weights.tokenizer, settings)
+
+
 def test_of_trainers_checkpoints_the_newest_opens(tmp_path):
     for step in (500, 1000):
         save_model(random_llama(step), tmp_path / f"checkpoint-{step}")
@@ -130,7 +228,7 @@ def test_an_adapter_records_the_commit_of_its_base_and_is_merged_into_that(tmp_p
     assert merged.read("lm_head.weight").equal(random_llama(1).lm_head.weight)
 
     (adapter / "flatllama.json").unlink()  # PEFT's adapters have only the revision to tell
-    assert check_adapter(open_adapter(adapter), open_weights("example/base", "v1")) == ["layers.0.self_attn.q_proj"]
+    check_adapter(open_adapter(adapter), open_weights("example/base", "v1"))
     with pytest.raises(ValueError, match="set model.revision to 1111"):
         check_adapter(open_adapter(adapter), open_weights("example/base"))
 

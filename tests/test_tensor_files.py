@@ -1,8 +1,10 @@
+import os
 import weakref
 
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
+from support.formats import tensor_files
 from support.formats.tensor_files import write_tensors
 
 
@@ -19,14 +21,20 @@ def test_the_safetensors_library_reads_what_we_write(tmp_path):
     torch.testing.assert_close(load_file(tmp_path / "model.safetensors"), tensors, atol=0, rtol=0)
 
 
-def test_writing_lets_go_of_each_tensor_before_it_asks_for_the_next(tmp_path):
-    made = []
+def test_a_full_shard_is_written_and_let_go_of(tmp_path, monkeypatch):
+    written = []
 
-    def make():
-        assert not any(reference() is not None for reference in made)
-        tensor = torch.ones(100)
-        made.append(weakref.ref(tensor.untyped_storage()))
-        return tensor
+    def save(shard, *arguments):
+        assert not any(reference() is not None for reference in written)
+        written.extend(weakref.ref(tensor) for tensor in shard.values())
+        save_file(shard, *arguments)
 
-    write_tensors(tmp_path, "model", ((str(i), make()) for i in range(5)), 800)
+    monkeypatch.setattr(tensor_files, "save_file", save)
+    write_tensors(tmp_path, "model", ((str(i), torch.ones(100)) for i in range(5)), 800)
     assert [len(load_file(path)) for path in sorted(tmp_path.glob("*.safetensors"))] == [2, 2, 1]
+
+
+def test_weights_are_as_readable_as_the_files_beside_them(tmp_path):
+    (folder := tmp_path / "model").mkdir()
+    write_tensors(folder, "model", [("a", torch.ones(1)), ("b", torch.ones(1))], 1)
+    assert len(os.listdir(folder)) == 3 and len({path.stat().st_mode for path in folder.iterdir()}) == 1

@@ -2,11 +2,11 @@
 
 import math
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from support.formats.tensor_files import VERSION, Stored, open_file, read_json, setting
+from support.formats.tensor_files import VERSION, Stored, first_present, open_file, read_json, setting
 from support.running.messages import Mistake
 
 ADAPTER_CONFIG = "adapter_config.json"
@@ -14,16 +14,15 @@ OUR_ADAPTER_FILE = "flatllama.json"  # PEFT warns of keys that it does not know,
 CHANGED_LORA = "FLATLLAMA_CHANGED_LORA"  # the peft_type of an adapter that a changed model.py trained: PEFT refuses it
 # These say where an adapter came from, or what its tensors show anyway. Any other option changes what it computes.
 PEFT_KNOWN = {
-    *("peft_type", "peft_version", "task_type", "base_model_name_or_path", "revision", "auto_mapping"),
-    *("inference_mode", "r", "lora_alpha", "lora_dropout", "use_rslora", "target_modules", "exclude_modules"),
+    *("peft_version", "task_type", "base_model_name_or_path", "revision", "auto_mapping", "inference_mode", "r"),
+    *("lora_alpha", "lora_dropout", "use_rslora", "target_modules", "exclude_modules", "modules_to_save"),
     *("layers_to_transform", "layers_pattern", "megatron_core", "qalora_group_size", "runtime_config"),
-    "modules_to_save",
 }
 # Other ways to begin, such as PiSSA, also change the base's weights.
-PLAIN_OPTIONS = [("bias", "none"), *(("init_lora_weights", way) for way in (True, "gaussian", "orthogonal"))]
+PLAIN = {"peft_type": ("LORA", CHANGED_LORA), "bias": ("none",), "init_lora_weights": (True, "gaussian", "orthogonal")}
 MERGE_IN_PEFT = (
-    "Merge it in PEFT, with AutoPeftModelForCausalLM.from_pretrained(ADAPTER).merge_and_unload().save_pretrained(OUT), "
-    "copy the tokenizer's files to OUT, and use that"
+    "Merge it in PEFT, with AutoPeftModelForCausalLM.from_pretrained(ADAPTER, dtype='float32').merge_and_unload()"
+    ".save_pretrained(OUT), copy the tokenizer's files to OUT, and use that"
 )
 
 
@@ -33,39 +32,38 @@ class Adapter:
 
     folder: Path
     base: str
+    revision: str  # of its base, on the hub
+    base_fingerprint: int | None
     rank: int
     alpha: float
     tensors: dict[str, Stored]
-    base_fingerprint: int | None = None
-    revision: str = ""  # of its base, on the hub
-    replaced: dict[str, Stored] = field(default_factory=dict)  # whole weights, which take the place of the base's
+    replaced: dict[str, Stored]  # whole weights, which take the place of the base's
+
+    @property
+    def layers(self) -> list[str]:
+        return list(dict.fromkeys(name.rpartition(".")[0] for name in self.tensors))
 
     @property
     def targets(self) -> list[str]:
-        return list(dict.fromkeys(name.split(".")[-2] for name in self.tensors))
+        return list(dict.fromkeys(layer.rpartition(".")[2] for layer in self.layers))
+
+    @property
+    def beyond_blocks(self) -> list[str]:
+        """Its tensors that lora.py cannot attach: whole weights, and factors of the embedding or the head."""
+        return [*self.replaced, *(name for name in self.tensors if name.startswith(("embed_tokens.", "lm_head.")))]
 
 
-def adapter_to_json(base: str, settings: dict[str, Any]) -> dict[str, Any]:
-    return {
-        "peft_type": "LORA",
-        "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": base,
-        "inference_mode": True,
-        "r": settings["rank"],
-        "lora_alpha": settings["alpha"],
-        "lora_dropout": settings["dropout"],
-        "target_modules": settings["targets"],
-        "bias": "none",
-    }
-
-
-def read_our_file(folder: Path) -> dict[str, Any]:
+def _read_our_file(folder: Path) -> dict[str, Any]:
     """What we record beside PEFT's files: the base's fingerprint, and its config as "model"."""
-    path = folder / OUR_ADAPTER_FILE
-    ours = read_json(path) if path.exists() else {}
-    if setting(ours, "version", int, path, VERSION) > VERSION:
+    ours = read_json(folder / OUR_ADAPTER_FILE, is_optional=True)
+    if setting(ours, "version", int, folder / OUR_ADAPTER_FILE, VERSION) > VERSION:
         raise Mistake(f"{folder} was written by a newer flatllama; upgrade to open it")
     return ours
+
+
+def recorded_model(folder: Path) -> tuple[dict[str, Any], Path]:
+    """The config of the model that one of our adapters was trained on, and the file that holds it."""
+    return setting(_read_our_file(folder), "model", dict, folder / OUR_ADAPTER_FILE, {}), folder / OUR_ADAPTER_FILE
 
 
 def _our_name(key: str) -> str:
@@ -74,29 +72,17 @@ def _our_name(key: str) -> str:
     return re.sub(r"(lora_[AB])(\.default)?\.weight$", r"\1", key)
 
 
-def _saved_tensors(folder: Path) -> dict[str, Stored]:
-    file = folder / "adapter_model.safetensors"
-    if not file.exists() and file.with_suffix(".bin").exists():
-        file = file.with_suffix(".bin")
-    return {_our_name(key): stored for key, stored in open_file(file).items()}
-
-
-def _check_options(document: dict[str, Any], path: Path) -> None:
-    if document.get("peft_type") not in ("LORA", CHANGED_LORA):
-        kind = document.get("peft_type")
-        raise Mistake(f"{path}: the adapter type {kind!r:.40} is not implemented, only 'LORA'. {MERGE_IN_PEFT}")
-    for key, value in document.items():
-        if value and key not in PEFT_KNOWN and (key, value) not in PLAIN_OPTIONS:
-            raise Mistake(f"{path}: {key} = {value!r:.60} is not implemented. {MERGE_IN_PEFT}")
-
-
-def read_adapter(folder: Path, tensors: dict[str, Stored] | None = None) -> Adapter:
-    """`tensors` are those of a checkpoint, which has no file of PEFT's."""
+def read_adapter(folder: Path, tensors: dict[str, Stored]) -> Adapter:
+    """`tensors` are those of a checkpoint, which has no file of PEFT's. Otherwise there are none."""
     path = folder / ADAPTER_CONFIG
     document = read_json(path)
-    _check_options(document, path)
-    if tensors is None:
-        tensors = _saved_tensors(folder)
+    for key, value in document.items():
+        if value and key not in PEFT_KNOWN and value not in PLAIN.get(key, ()):
+            raise Mistake(f"{path}: {key} = {value!r:.60} is not implemented. {MERGE_IN_PEFT}")
+    if not tensors:
+        names = ["adapter_model.safetensors", "adapter_model.bin"]
+        file = first_present(folder, names) or folder / names[0]
+        tensors = {_our_name(key): stored for key, stored in open_file(file).items()}
     factors = {name: stored for name, stored in tensors.items() if re.search(r"\w\.lora_(embedding_)?[AB]$", name)}
     replaced = {name: stored for name, stored in tensors.items() if name not in factors}
     rank = setting(document, "r", int, path)
@@ -114,13 +100,13 @@ def read_adapter(folder: Path, tensors: dict[str, Stored] | None = None) -> Adap
     alpha = setting(document, "lora_alpha", float, path)
     if document.get("use_rslora"):  # which scales by alpha / √rank
         alpha *= math.sqrt(rank)
-    return Adapter(
-        folder,
-        base=setting(document, "base_model_name_or_path", str, path, ""),
-        rank=rank,
-        alpha=alpha,
-        tensors=factors,
-        base_fingerprint=read_our_file(folder).get("base_fingerprint"),
-        revision=setting(document, "revision", str, path, ""),
-        replaced=replaced,
-    )
+    base, revision = base_named_in(folder)
+    fingerprint = _read_our_file(folder).get("base_fingerprint")
+    return Adapter(folder, base, revision, fingerprint, rank, alpha, factors, replaced)
+
+
+def base_named_in(folder: Path) -> tuple[str, str]:
+    """The name and the revision of an adapter's base. Either may be empty."""
+    path = folder / ADAPTER_CONFIG
+    document = read_json(path)
+    return setting(document, "base_model_name_or_path", str, path, ""), setting(document, "revision", str, path, "")

@@ -1,21 +1,21 @@
-"""Single files of a model's folder: tensors that are read and written one at a time, and checked JSON."""
+"""Single files of a model's folder: tensors that are read one at a time and written by shards, and checked JSON."""
 
 import json
 import pickle
-import shutil
-import tempfile
 import zipfile
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
 from torch import Tensor
 
-from support.running.messages import Mistake
+from support.formats.hub import check_present
+from support.running.messages import Mistake, say
 
 VERSION = 1  # of the JSON files that we write
 SAFETENSORS_DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16, "U8": torch.uint8}
@@ -27,7 +27,7 @@ class Stored:
     """A tensor on disk. `read` maps its file afresh, so its pages leave memory as soon as the result is dropped."""
 
     shape: torch.Size
-    dtype: torch.dtype | str
+    dtype: Any  # torch's, or the name of one that we do not read
     read: Callable[[], Tensor]
 
 
@@ -46,16 +46,10 @@ def read_finite(read: Callable[[str], Tensor], name: str, where: object) -> Tens
     return tensor
 
 
-def _check_present(path: Path) -> None:
-    if not path.is_file():
-        raise FileNotFoundError(f"{path} is missing")
-    with path.open("rb") as file:
-        if file.read(23) == b"version https://git-lfs":
-            raise Mistake(f"{path} is a Git LFS pointer, not the file itself; run `git lfs pull`")
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    _check_present(path)
+def read_json(path: Path, is_optional: bool = False) -> dict[str, Any]:
+    if is_optional and not path.exists():
+        return {}
+    check_present(path)
     try:
         document = json.loads(path.read_bytes())
     except (ValueError, RecursionError) as error:
@@ -66,17 +60,25 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def setting(document: dict[str, Any], key: str, kind: Any, path: Path, default: Any = None) -> Any:
-    """document[key], checked to be of `kind` and, if it is a number, of a sane size."""
-    value: Any = document.get(key)
-    if value is None and default is not None:
-        return default
+    """document[key], checked to be of `kind` and, if it is a number, one that torch can hold."""
+    value: Any = default if document.get(key) is None else document[key]
     if value is None:
         raise Mistake(f'{path}: "{key}" is missing')
     is_of_kind = type(value) is kind or (kind is float and type(value) is int)
-    limit = {int: 2**30, float: 2**63}.get(kind)
+    limit = {int: 2**63, float: torch.finfo(torch.float32).max}.get(kind)
     if not is_of_kind or (limit and not 0 <= value < limit):
-        raise Mistake(f'{path}: "{key}" is {value!r:.40}, which cannot be right')
+        wanted = f"{kind.__name__} from 0 to {limit:.2g}" if limit else kind.__name__
+        raise Mistake(f'{path}: "{key}" is {value!r:.40}, which cannot be right; its type is {wanted}')
     return kind(value)
+
+
+def first_present(folder: Path, names: list[str]) -> Path | None:
+    """Of several files that may each hold the weights, the one that transformers or PEFT would take."""
+    paths = [folder / name for name in names if (folder / name).exists()]
+    for other in paths[1:]:
+        if other.stat().st_mtime > paths[0].stat().st_mtime:
+            say(f"note: reading {paths[0]}, as transformers would, though {other.name} is newer")
+    return paths[0] if paths else None
 
 
 def _load_pickle(path: Path) -> dict[str, Tensor]:
@@ -91,95 +93,56 @@ def _load_pickle(path: Path) -> dict[str, Tensor]:
     return tensors
 
 
-def _safetensors_layout(path: Path) -> dict[str, tuple[Any, Any]]:
-    try:
-        opened = safe_open(path, "pt")
-    except SafetensorError as error:
-        raise Mistake(f"{path} is damaged or cut short: {error}") from None
-    layout = {}
-    for name in opened.keys():  # noqa: SIM118
-        entry = opened.get_slice(name)
-        layout[name] = entry.get_shape(), SAFETENSORS_DTYPES.get(entry.get_dtype(), entry.get_dtype())
-    return layout
-
-
 def open_file(path: Path) -> dict[str, Stored]:
     """The tensors in a safetensors file or in one of torch's."""
-    _check_present(path)
-    with path.open("rb") as file:
-        is_safetensors = file.read(9)[8:] == b"{"
+    check_present(path)
+    is_safetensors = path.suffix == ".safetensors"
 
     def read(name: str) -> Tensor:
         return safe_open(path, "pt").get_tensor(name) if is_safetensors else _load_pickle(path)[name].detach()
 
     if is_safetensors:
-        layout = _safetensors_layout(path)
+        try:
+            file = safe_open(path, "pt")
+        except SafetensorError as error:
+            raise Mistake(f"{path} is damaged or cut short: {error}") from None
+        entries = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
+        layout: dict[str, Any] = {name: (entry.get_shape(), entry.get_dtype()) for name, entry in entries.items()}
     else:
         layout = {name: (tensor.shape, tensor.dtype) for name, tensor in _load_pickle(path).items()}
     return {
-        name: Stored(torch.Size(shape), dtype, partial(read_finite, read, name, path))
+        name: Stored(torch.Size(shape), SAFETENSORS_DTYPES.get(dtype, dtype), partial(read_finite, read, name, path))
         for name, (shape, dtype) in layout.items()
         if not name.endswith(DERIVED)
     }
 
 
-# Writing. The safetensors library wants all of a file's tensors in memory at once, because the header that lists them
-# comes first. Here each tensor's bytes wait on disk until their file is complete.
-
-
-class _Waiting(NamedTuple):
-    name: str
-    layout: Tensor  # on the meta device: a shape and a dtype
-    path: Path
-
-
-def _as_bytes(tensor: Tensor) -> memoryview:
-    flat = tensor.detach().cpu().contiguous().as_strided([tensor.numel()], [1])
-    return flat.view(torch.uint8).numpy().data
-
-
-def _join(waiting: list[_Waiting], path: Path) -> None:
-    """The format: the header's length in 8 bytes, the header as JSON, and the tensors' bytes without gaps."""
-    waiting = sorted(waiting, key=lambda entry: -entry.layout.itemsize)  # the widest first, so that all are aligned
-    dtype_names = {dtype: name for name, dtype in SAFETENSORS_DTYPES.items()}
-    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
-    start = 0
-    for name, layout, _ in waiting:
-        end = start + layout.nbytes
-        header[name] = {"dtype": dtype_names[layout.dtype], "shape": list(layout.shape), "data_offsets": [start, end]}
-        start = end
-    text = json.dumps(header, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % 8)
-    with path.open("wb") as file:
-        file.write(len(text).to_bytes(8, "little") + text)
-        for entry in waiting:
-            with entry.path.open("rb") as content:
-                shutil.copyfileobj(content, file, 2**22)
-            entry.path.unlink()
+def _write_shard(shard: dict[str, Tensor], path: Path) -> None:
+    try:
+        save_file(shard, path, {"format": "pt"})
+    except SafetensorError as error:  # a full disk
+        raise OSError(str(error)) from None
+    path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors ignores the umask, and lets only the owner read
 
 
 def write_tensors(folder: Path, stem: str, tensors: Iterable[tuple[str, Tensor]], shard_bytes: int) -> None:
-    """Write STEM.safetensors, or numbered shards and their index, with one tensor in memory at a time."""
-    shards: list[list[_Waiting]] = [[]]
-    with tempfile.TemporaryDirectory(dir=folder) as scratch:
-        for name, tensor in tensors:
-            if shards[-1] and sum(entry.layout.nbytes for entry in shards[-1]) + tensor.nbytes > shard_bytes:
-                _join(shards[-1], Path(scratch, f"shard-{len(shards)}"))
-                shards.append([])
-            path = Path(scratch, f"tensor-{len(shards[-1])}")
-            path.write_bytes(_as_bytes(tensor))
-            shards[-1].append(_Waiting(name, tensor.to("meta"), path))
-            del tensor  # before the next one is read
-        _join(shards[-1], Path(scratch, f"shard-{len(shards)}"))
-
-        if len(shards) == 1:
-            Path(scratch, "shard-1").rename(folder / f"{stem}.safetensors")
-            return
-        weight_map: dict[str, str] = {}
-        for number, shard in enumerate(shards, 1):
-            file = f"{stem}-{number:05}-of-{len(shards):05}.safetensors"
-            Path(scratch, f"shard-{number}").rename(folder / file)
-            weight_map |= {entry.name: file for entry in shard}
-    total_size = sum(entry.layout.nbytes for shard in shards for entry in shard)
-    index = {"metadata": {"total_size": total_size}, "weight_map": weight_map}
-    (folder / f"{stem}.safetensors.index.json").write_text(json.dumps(index, indent=2))
+    """Write STEM.safetensors, or numbered shards and their index, with one shard in memory at a time."""
+    shard: dict[str, Tensor] = {}
+    numbers = {}  # of each tensor's shard
+    count = 1
+    total_size = 0
+    for name, tensor in tensors:
+        if shard and sum(held.nbytes for held in shard.values()) + tensor.nbytes > shard_bytes:
+            _write_shard(shard, folder / f"shard-{count}")
+            shard.clear()
+            count += 1
+        shard[name] = tensor.clone(memory_format=torch.contiguous_format)  # which shares no memory and maps no file
+        numbers[name] = count
+        total_size += tensor.nbytes
+    _write_shard(shard, folder / (f"shard-{count}" if count > 1 else f"{stem}.safetensors"))
+    if count > 1:
+        files = {number: f"{stem}-{number:05}-of-{count:05}.safetensors" for number in numbers.values()}
+        for number, file in files.items():
+            (folder / f"shard-{number}").rename(folder / file)
+        index = {"metadata": {"total_size": total_size}, "weight_map": {name: files[n] for name, n in numbers.items()}}
+        (folder / f"{stem}.safetensors.index.json").write_text(json.dumps(index, indent=2))
