@@ -5,22 +5,41 @@ import io
 import json
 import lzma
 import os
+import pydoc_data.topics
+import sys
 import tracemalloc
 
 import pytest
 
-from support.reading import files
-from support.reading.documents import read_documents
-from support.reading.files import decode_text, find_files, read_rows, read_text
+from support.reading import files, prompts, rows
+from support.reading.documents import read_documents, texts_of
+from support.reading.files import STDLIB, decode_text, find_files, read_text
+from support.reading.kinds import Reading, read_rows
+from support.reading.prompts import read_prompts
+from support.running.messages import Mistake
 
 from helpers import oracle
 
 TEXT = "“Déjà vu”, said Zoë.\n"
 
 
-def rows_of(path, content, fields=("prompt", "completion")):
+def saved(path, content):
+    path.parent.mkdir(exist_ok=True)
     path.write_bytes(content.encode() if isinstance(content, str) else content)
-    return [row for _, row in read_rows(path, list(fields))]
+    return path
+
+
+def rows_of(path, content):
+    return [row for _, row in Reading().rows(saved(path, content))]
+
+
+def zstd(content):
+    """With the widest window, as `zstd --long=31` writes."""
+    oracle("compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd")
+    zstandard = oracle("zstandard")
+    parameters = zstandard.ZstdCompressionParameters(window_log=31)
+    stream = zstandard.ZstdCompressor(compression_params=parameters).compressobj()
+    return stream.compress(content) + stream.flush()
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
@@ -28,28 +47,54 @@ def test_bytes_become_the_text_that_they_were_made_from(encoding):
     assert decode_text(TEXT.encode(encoding), "name") == TEXT
 
 
-@pytest.mark.parametrize("text", ["BMW café", "ID3 é", "a\x04b\x1b[31m", '<meta charset="latin-1"> é', ""])
+@pytest.mark.parametrize(
+    "text",
+    ["BMW café", "ID3 é", "\x1b$B é\x1b(B", "+/v8 a+b-", "\ufffd", "a\x04b\x1b[31m", '<meta charset="latin-1"> é', ""],
+)
 def test_text_that_opens_like_another_format_is_text(text):
     assert decode_text(text.encode(), "name") == text
 
 
-@pytest.mark.parametrize("compress", [gzip.compress, lzma.compress, bz2.compress])
+@pytest.mark.parametrize("compress", [gzip.compress, lzma.compress, bz2.compress, zstd])
 def test_compressed_text_is_read_and_a_cut_file_is_refused(tmp_path, compress):
     (tmp_path / "a").write_bytes(compress(TEXT.encode()))
     assert read_text(tmp_path / "a") == TEXT
     (tmp_path / "a").write_bytes(compress(TEXT.encode())[:-6])
-    with pytest.raises(ValueError, match="cut short"):
+    with pytest.raises(Mistake, match="cut short"):
         read_text(tmp_path / "a")
 
 
-def test_a_code_page_is_named_by_the_user_and_unicode_is_still_told(tmp_path, capsys):
-    polish = "Zażółć gęślą, był sobie król"
-    assert decode_text(polish.encode("cp1250"), "a", "cp1250") == decode_text(polish.encode(), "a", "cp1250") == polish
-    assert not capsys.readouterr().err
-    decode_text("był król".encode("cp1250"), tmp_path)
+@pytest.mark.parametrize(
+    ("encoding", "line"),
+    [
+        ("cp1250", "Zażółć gęślą jaźń"),
+        ("cp1250", "Příliš žluťoučký kůň úpěl ďábelské ódy."),
+        ("cp1251", "Привет, как дела?"),
+        ("koi8-r", "Привет, как дела?"),
+        ("cp1253", "Καλημέρα κόσμε"),
+        ("cp1254", "Pijamalı hasta yağız şoföre çabucak güvendi."),
+        ("shift_jis", "東京は日本の首都です。"),
+        ("gbk", "北京是中国的首都。"),
+        ("cp949", "서울은 한국의 수도입니다."),
+        *(("cp1252", line) for line in ["Price: £5", "très bien", "perché è così", "„Spaß“ muss sein", "BMW café"]),
+    ],
+)
+def test_a_line_in_a_code_page_reads_as_its_utf8_twin_after_pages_of_english(tmp_path, capsys, encoding, line):
+    text = "Here is plain English.\n" * 20_000 + line
+    assert read_text(saved(tmp_path / "a", text.encode(encoding))) == text
     assert "data.encoding" in capsys.readouterr().err
-    with pytest.raises(ValueError, match="a:2: .*data.encoding"):
-        decode_text(TEXT.encode() + b"\xff", "a")
+
+
+@pytest.mark.parametrize(("encoding", "text"), [("iso2022_jp", "東京"), ("gbk", "为什么"), ("cp850", "Déjà vu")])
+def test_a_named_encoding_is_obeyed_unless_a_byte_order_mark_names_another(encoding, text):
+    for actual in (encoding, "utf-8-sig", "utf-16"):
+        assert decode_text(text.encode(actual), "a", encoding) == text
+
+
+@pytest.mark.parametrize("content", [TEXT.encode() + b"\xff", "Un café\n".encode() + TEXT.encode("cp1252") * 9])
+def test_utf8_with_other_bytes_in_it_is_refused_at_their_line(content):
+    with pytest.raises(Mistake, match="a:2: .*data.encoding"):
+        decode_text(content, "a")
 
 
 def test_a_character_across_the_first_block_that_is_not_ascii_is_whole(tmp_path, monkeypatch):
@@ -71,7 +116,7 @@ def test_reading_a_table_keeps_none_of_its_rows(tmp_path, monkeypatch):
     monkeypatch.setattr(files, "BLOCK", 2**12)
     (tmp_path / "a.csv").write_text("text,id\n" + "".join(f"{i:01000},{i}\n" for i in range(2000)))
     tracemalloc.start()
-    count = sum(1 for _ in read_rows(tmp_path / "a.csv", ["text"]))
+    count = sum(1 for _ in read_rows(tmp_path / "a.csv", [("text",)]))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert count == 2000 and peak < 500_000
@@ -92,18 +137,109 @@ def test_a_header_that_comes_again_is_an_empty_row(tmp_path):
         ("prompt,completion,Prompt\na,b,c", 'two columns are named "prompt"'),
         ('prompt\tcompletion\n"Hello\ta\nb\tc\nbye"\td\n', r":2: .*quote"),
         ('prompt\tcompletion\na\t"Hello"\n', r":2: .*quote"),
+        ('prompt,completion\na,b\nc,"d\ne,f\n', r":3: .*never closed"),
         ('prompt\tcompletion\n"Hello" she said\tb\n', r":2: .*not valid CSV"),
     ],
 )
 def test_an_ambiguous_table_is_refused(tmp_path, content, message):
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises(Mistake, match=message):
         rows_of(tmp_path / "a.csv", content)
 
 
-@pytest.mark.parametrize("text", ["text\nis a word", "text, and more\n", "f(\n    text, token_ids\n)"])
-def test_prose_and_code_are_not_tables(tmp_path, text):
-    (tmp_path / "a").write_text(text)
-    assert "".join(content for _, content, _ in read_documents(tmp_path / "a")) == text
+@pytest.mark.parametrize("title", ["", "Text;\n", "Text\n", "Text, cleaned\n", "Text;2024\n\n", "sep=;\n", "Input;x\n"])
+@pytest.mark.parametrize("first_column", ["id", ""])
+def test_neither_a_title_nor_a_row_is_taken_for_the_header(tmp_path, title, first_column):
+    table = f'{first_column};text\n1;text\n2;"A table:\nprompt|completion\nHi|Hello\n"\n'
+    texts = [row["text"] for row in rows_of(tmp_path / "a.csv", title + table)]
+    assert texts == ["text", "A table:\nprompt|completion\nHi|Hello\n"]
+
+
+def test_a_cell_of_the_only_column_is_not_taken_for_the_header(tmp_path):
+    cell = "A table:\nprompt|completion\nHi|Hello\n"
+    assert rows_of(tmp_path / "a.csv", f'text\n"{cell}"\n') == [{"text": cell}]
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a", "text\nis a word"),
+        ("a", "text, and more\n"),
+        ("a", "f(\n    text, token_ids\n)"),
+        ("a.txt", "Prompt, Completion\nFirst we write, then we read\n"),
+        ("a.txt", "Notes\nprompt,completion\na,b\n"),
+        ("a.txt", '{"text": "a"} is how a row looks.\n'),
+        ("a.md", "prompt|completion\n---|---\na|b\n"),
+    ],
+)
+def test_prose_and_code_are_not_tables(tmp_path, name, text):
+    assert "".join(texts_of([saved(tmp_path / name, text)], Reading())) == text
+
+
+@pytest.mark.parametrize(
+    "content", ['{"meta": {"id": 1}, "text": "a"}\n', '[\n {\n  "id": "}",\n  "Text": "a"\n }\n]', "% of x,text\n1,a"]
+)
+def test_rows_without_a_suffix_are_rows_whatever_field_comes_first(tmp_path, content):
+    assert list(texts_of([saved(tmp_path / "part-0", content)], Reading())) == ["a"]
+
+
+@pytest.mark.parametrize("block", [3, 16, 2**18])
+@pytest.mark.parametrize("indent", [None, 2])
+def test_json_gives_the_rows_that_were_written_wherever_its_blocks_end(tmp_path, monkeypatch, block, indent):
+    monkeypatch.setattr(files, "BLOCK", block)
+    written = [{"text": "a},\n[é", "id": 12345}, {"text": None, "more": [{"x": -1.5e3}, True]}]
+    assert rows_of(tmp_path / "a.json", json.dumps(written, indent=indent)) == written
+    assert rows_of(tmp_path / "a.jsonl", "\n".join(json.dumps(row, indent=indent) for row in written)) == written
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ('{"text": "a"}\n\n{"text": "b",}\n', ":3: .*not valid JSON"),
+        ('{"text": "a"}\n{"text": "cut', ":2: .*not valid JSON"),
+        ('{"text": "a"}\n"b"', ":2: expected a JSON object"),
+        ('[{"text": "a"},\n', ":2: .*cut short"),
+        ('{"text": ' + "1" * 5000 + "}", ":1: .*not valid JSON"),
+        ('{"text": ' + "[" * 100 + "]" * 100 + "}", ":1: .*nests more than 100"),
+        ('{"text": ' + "[" * 10**6, ":1: .*nests more than 100"),
+    ],
+    ids=range(7),
+)
+def test_bad_json_is_refused_at_its_line(tmp_path, content, message):
+    with pytest.raises(Mistake, match=message):
+        rows_of(tmp_path / "a.jsonl", content)
+
+
+def test_only_pythons_own_help_topics_are_imported(tmp_path):
+    own = saved(tmp_path / "pydoc_data/topics.py", "topics = {}\n")
+    assert "".join(texts_of([own], Reading())) == "topics = {}\n"
+    assert next(texts_of([STDLIB], Reading())) == next(iter(pydoc_data.topics.topics.values()))
+
+
+def test_a_vocabulary_is_learnt_from_what_training_reads(tmp_path):
+    saved(tmp_path / "logo.png", b"\x89PNG\r\n\x1a\n" + bytes(50))
+    saved(tmp_path / "a.csv", "id,q,a\n1,Why?,Because.\n2,,left out\n")
+    assert list(texts_of([tmp_path], Reading(("q", "a")))) == ["Why?", "Because."]
+    with pytest.raises(Mistake, match="b.jsonl:1: these are token ids"):
+        list(texts_of([saved(tmp_path / "b.jsonl", '{"input_ids": [1, 2]}')], Reading()))
+
+
+def test_a_long_text_is_cut_at_the_ends_of_lines(tmp_path):
+    parts = list(texts_of([saved(tmp_path / "a.txt", TEXT * 30_000)], Reading()))
+    assert "".join(parts) == TEXT * 30_000 and len(parts) > 2
+    assert all(part.endswith("\n") for part in parts if part)
+
+
+def test_a_spreadsheets_empty_rows_are_not_prompts(tmp_path):
+    found = read_prompts(saved(tmp_path / "a.csv", 'id;prompt\n1;a\n;\n2;\n"";""\n  \n3;b\n;\n'))
+    assert [row.prompt for row in found] == ["a", "", "b"]
+
+
+@pytest.mark.parametrize(("filler", "message"), [(b"a", ":1: this row is over"), (b"a\n", ":101: .*split this one")])
+def test_prompts_past_a_limit_are_refused_without_reading_on(tmp_path, monkeypatch, filler, message):
+    monkeypatch.setattr(rows, "MAX_ROW_CHARS", 2**16)
+    monkeypatch.setattr(prompts, "MAX_PROMPTS", 100)
+    with pytest.raises(Mistake, match=message):
+        read_prompts(saved(tmp_path / "a.txt.gz", gzip.compress(filler * 2**20) * 2 + b"damage that is never reached"))
 
 
 @pytest.mark.parametrize(
@@ -112,7 +248,7 @@ def test_prose_and_code_are_not_tables(tmp_path, text):
 )
 def test_a_document_cannot_be_weighed_or_masked(tmp_path, row, name):
     (tmp_path / "a.jsonl").write_text('{"token_ids": [1], "attention_mask": [1], "weight": 1}\n' + json.dumps(row))
-    with pytest.raises(ValueError, match=f'a.jsonl:2: "{name}"'):
+    with pytest.raises(Mistake, match=f'a.jsonl:2: "{name}"'):
         list(read_documents(tmp_path / "a.jsonl"))
 
 
@@ -120,15 +256,14 @@ def test_a_document_cannot_be_weighed_or_masked(tmp_path, row, name):
     ("name", "opening", "filler"),
     [("a.jsonl", b'{"text": "', b"x"), ("a.csv", b"text\n", b"x"), ("a.csv", b'text\n"', b"xxx\n")],
 )
-@pytest.mark.parametrize("module", ["gzip", "zstandard"])
+@pytest.mark.parametrize("compress", [gzip.compress, zstd])
 def test_a_compressed_row_past_the_limit_is_refused_in_little_memory(
-    tmp_path, monkeypatch, name, opening, filler, module
+    tmp_path, monkeypatch, name, opening, filler, compress
 ):
-    monkeypatch.setattr(files, "MAX_ROW_CHARS", 2**16)
-    compress = oracle(module).compress
+    monkeypatch.setattr(rows, "MAX_ROW_CHARS", 2**16)
     (tmp_path / name).write_bytes(compress(opening) + compress(filler * 2**20) * 1000)
     tracemalloc.start()
-    with pytest.raises(ValueError, match="this row is over 65,536 characters"):
+    with pytest.raises(Mistake, match="this row is over 65,536 characters"):
         list(read_documents(tmp_path / name))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
@@ -164,5 +299,5 @@ def test_a_glob_does_not_match_the_folders_above_the_data(tmp_path):
 
 def test_a_pipe_is_named_as_one(tmp_path):
     os.mkfifo(tmp_path / "pipe")
-    with pytest.raises(ValueError, match="is a pipe.*save it to a file"):
+    with pytest.raises(Mistake, match="is a pipe.*save it to a file"):
         find_files([str(tmp_path / "pipe")])

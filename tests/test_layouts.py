@@ -4,8 +4,10 @@ import json
 import pytest
 
 from data import IGNORE
-from support.reading.examples import load_examples
-from support.reading.layouts import LeftOut, interpret
+from support.reading.datasets import open_data
+from support.reading.kinds import Reading
+from support.reading.layouts import LeftOut, check_turn_keys, interpret
+from support.running.messages import Mistake
 from tokenizer import load_tokenizer
 
 from helpers import oracle
@@ -42,6 +44,22 @@ SECOND_ONLY = [user("a"), bot("b", weight=0), user("c"), bot("d")]
         ({"instruction": "c", "output": "d", "history": [["a", "b"]]}, SECOND_ONLY),
         ({"prompt": "c", "response": "d", "history": [user("a"), bot("b")]}, SECOND_ONLY),
         ({"messages": [user("a"), bot(None), user("c"), bot("d")]}, [user("a"), bot("", weight=0), *SECOND_ONLY[2:]]),
+        ({"messages": [user("a") | {"loss_weight": 0.0}, bot("b", loss_weight=0.0), user("c"), bot("d")]}, SECOND_ONLY),
+        (
+            {"messages": [user([{"type": "text", "value": "a"}]), bot([{"type": "text", "text": "b"}])]},
+            [user("a"), bot("b")],
+        ),
+        (
+            {"messages": [user("a"), bot("b", reasoning_content="c", name=None)]},
+            [user("a"), bot("b", reasoning_content="c")],
+        ),
+        ({"prompt": [user("a") | {"id": 1}], "completion": [user("a"), bot("b")]}, [user("a"), bot("b")]),
+        (
+            {"prompt": '[{"id": 1, "role": "user", "content": "a"}]', "completion": "b"},
+            [user("a") | {"id": 1}, bot("b")],
+        ),
+        ({"prompt": "a", "completion": '[{"from": "Paris"}]'}, [user("a"), bot('[{"from": "Paris"}]')]),
+        ({"question": "a", "context": "b", "answer": 4}, [user("a\n\nb"), bot("4")]),
         ({"instruction": "a", "context": "b", "response": "c"}, [user("a\n\nb"), bot("c")]),
         (
             {"prompt": "a", "input": "b", "completion": "c", "system_prompt": "s"},
@@ -64,7 +82,7 @@ def test_each_field_means_what_it_says(row, turns):
 @pytest.mark.parametrize("chosen", ["b", [bot("b")], [user("a"), bot("b")]])
 def test_the_advice_for_preference_rows_works(chosen):
     row = {"prompt": "a", "chosen": chosen, "rejected": "c"}
-    with pytest.raises(ValueError, match='"rejected".*--data.prompt_field prompt --data.response_field chosen'):
+    with pytest.raises(Mistake, match='"rejected".*--data.prompt_field prompt --data.response_field chosen'):
         meaning(row)
     assert meaning(row, ("prompt", "chosen")) == [user("a"), bot("b")]
 
@@ -92,6 +110,11 @@ def test_masks_choose_the_targets_and_padding_goes(row, labels):
         ({"messages": [user("a"), bot("b", weight=2)]}, "weight"),
         ({"messages": [user("a"), bot("b")], "loss_mask": [1]}, "loss_mask"),
         ({"messages": [user("a"), bot("b")], "documents": [{"text": "c"}]}, "documents"),
+        ({"messages": [user("a") | {"train": True}, bot("b")]}, "train"),
+        ({"messages": [user("a"), bot("b", value="c")]}, "value"),
+        ({"messages": [user("a"), bot([{"type": "text", "text": "b", "loss_weight": 0}])]}, "loss_weight"),
+        ({"prompt": str([user("a")]), "completion": str([bot("b")])}, "prompt"),
+        ({"question": "a", "choices": ["b", "c"], "answer": 1}, "choices"),
         ({"input_ids": [1, 2, 3], "labels": [IGNORE, 3, 4]}, "labels"),
         ({"input_ids": [1, 2, 3], "attention_mask": [1, 0, 1]}, "attention_mask"),
         ({"input_ids": [1, 2, 3], "position_ids": [0, 1, 0]}, "position_ids"),
@@ -99,7 +122,7 @@ def test_masks_choose_the_targets_and_padding_goes(row, labels):
     ],
 )
 def test_a_field_that_cannot_be_honoured_is_refused_by_name(row, name):
-    with pytest.raises(ValueError, match=f'"{name}"'):
+    with pytest.raises(Mistake, match=f'"{name}"'):
         meaning(row)
 
 
@@ -118,6 +141,15 @@ def test_a_field_that_cannot_be_honoured_is_refused_by_name(row, name):
 def test_a_row_that_teaches_nothing_is_left_out(row, reason):
     with pytest.raises(LeftOut, match=reason):
         meaning(row)
+
+
+@pytest.mark.parametrize("key", ["reasoning_content", "train_detail", "trainable", "text"])
+def test_a_turns_key_is_refused_unless_the_template_reads_it_or_it_is_bookkeeping(key):
+    turns = meaning({"messages": [user("a") | {"name": "Ann", "message_id": 7}, bot("b") | {key: "c"}]})
+    for template in ("{{ m.KEY }}", "{{ m['KEY'] }}", '{{ m.get("KEY") }}'):
+        assert check_turn_keys(turns, template.replace("KEY", key)) == ["name", "message_id"]
+    with pytest.raises(Mistake, match=f'"{key}"'):
+        check_turn_keys(turns, "{{ m.content }}")
 
 
 def test_csv_json_and_parquet_give_the_same_examples_and_the_same_report(tmp_path):
@@ -141,8 +173,8 @@ def test_csv_json_and_parquet_give_the_same_examples_and_the_same_report(tmp_pat
         writer.writeheader()
         writer.writerows(cells)
     for name in ("json", "parquet", "csv"):
-        examples = load_examples(tmp_path / name, load_tokenizer("bytes"), 99)
-        targets = [[label for label in labels[1:] if label != IGNORE] for labels in examples.labels]
+        examples = open_data([str(tmp_path / name)], load_tokenizer("bytes"), 99, Reading())
+        targets = [[label for label in labels if label != IGNORE] for labels in examples.batch(range(4))[1].tolist()]
         assert targets == [[*b" b ", 256], [*b" d ", 256], [3], [*b"xy", 256]]
         left_out = {reason.partition(" (")[0]: count for reason, count in examples.report.left_out.items()}
         assert left_out == {"refused by the chat template": 1, "with an empty prompt or answer": 1}

@@ -4,19 +4,36 @@ import zipfile
 import numpy as np
 import pytest
 
-from support.reading.kinds import Reading, survey
-from support.running.config_keys import HEADER
+from support.reading.kinds import HEADER, Reading, survey
+from support.reading.prompts import read_prompts
+from support.running.messages import Mistake
+
+
+def zipped(name="a.txt"):
+    content = io.BytesIO()
+    with zipfile.ZipFile(content, "w") as archive:
+        archive.writestr(name, "text")
+    return content.getvalue()
+
+
+def npy(array):
+    content = io.BytesIO()
+    np.save(content, array)
+    return content.getvalue()
+
 
 EXAMPLES = "prompt,completion\n" + "a,b\n" * 50
 DOCUMENTS = '{"text": "a"}\n' * 50
-UNKNOWN = '{"question": "a", "answer": "b"}\n' * 50
+UNKNOWN = '{"query": "a", "reply": "b"}\n' * 50
 PNG = b"\x89PNG\r\n\x1a\n" + bytes(5000)
 PAPERS = {
     "README.md": "# A card\n" * 500,
     "LICENSE": "MIT",
     "dataset_infos.json": '{"default": {"description": "x", "features": {"text": {"dtype": "string"}}}}',
     "names.json": '["a", "b"]',
-    "load.py": "import datasets",
+    "croissant.yaml": "name: x",
+    "metadata.csv": "file,size\na,1\nb,2\n",
+    "source.xlsx": zipped("[Content_Types].xml"),
     "logo.png": PNG,
     ".gitattributes": "*",
 }
@@ -27,13 +44,6 @@ def write(folder, contents):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
     return [str(folder)]
-
-
-def zipped():
-    content = io.BytesIO()
-    with zipfile.ZipFile(content, "w") as archive:
-        archive.writestr("a.txt", "text")
-    return content.getvalue()
 
 
 @pytest.mark.parametrize(("name", "content", "kind"), [("z.csv", EXAMPLES, "examples"), ("z.jsonl", DOCUMENTS, "text")])
@@ -58,17 +68,24 @@ def test_a_hubs_card_is_not_one_of_the_texts(tmp_path):
 @pytest.mark.parametrize(
     ("contents", "advice"),
     [
-        ({"a.jsonl": UNKNOWN, "load.py": "import x"}, 'found "question", "answer".*data.prompt_field'),
-        ({"a.csv": "question,answer\na,b\n"}, "data.prompt_field"),
+        ({"a.jsonl": UNKNOWN, "load.py": "import x"}, 'found "query", "reply".*data.prompt_field'),
+        ({"a.csv": "query,reply\na,b\n"}, "data.prompt_field"),
         ({"a.parquet": "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 999\n"}, "git lfs pull"),
         ({"a.zip": zipped()}, "unpack"),
         ({"train.bin": np.arange(32, 127, dtype="<u2").tobytes()}, "data.token_dtype"),
         ({"a.csv": EXAMPLES, "b.jsonl": DOCUMENTS}, "data.exclude.*data.weights"),
         ({"a.csv": EXAMPLES, "b.txt": "A book. " * 999}, "data.exclude.*data.weights"),
+        ({"a.csv": EXAMPLES, "b.txt": "A note."}, "--data.exclude 'b.txt'"),
+        ({"a.jsonl": DOCUMENTS, "load.py": "import datasets"}, "--data.exclude 'load.py'"),
+        ({"a.jsonl": UNKNOWN, "b.txt": "A book. " * 999}, "a.jsonl: expected.*data.exclude"),
+        ({"a.json": '[{"text": "a",}]', "b.txt": "A book."}, "a.json:1: .*not valid JSON"),
+        ({"a.csv": PNG, "b.csv": EXAMPLES}, "a.csv: this is a binary file"),
+        ({"a.xlsx": zipped("[Content_Types].xml")}, "save it as CSV"),
+        ({"a.arrow": b"\xff\xff\xff\xff" + bytes(9)}, "to_parquet"),
     ],
 )
 def test_a_folder_whose_data_cannot_be_read_does_not_train_on_its_card(tmp_path, contents, advice):
-    with pytest.raises(ValueError, match=advice):
+    with pytest.raises(Mistake, match=advice):
         survey(write(tmp_path, {"README.md": "# A card"} | contents), Reading())
 
 
@@ -76,8 +93,36 @@ def test_a_file_that_is_named_is_used_or_refused(tmp_path):
     write(tmp_path, {"README.md": "x", "a.jsonl": DOCUMENTS, "a.png": PNG})
     named = [tmp_path / "README.md", tmp_path / "a.jsonl"]
     assert survey(named, Reading()).files == named
-    with pytest.raises(ValueError, match="a.png: this is a binary file"):
+    with pytest.raises(Mistake, match="a.png: this is a binary file"):
         survey([*named, tmp_path / "a.png"], Reading())
+
+
+@pytest.mark.parametrize("content", [zipped("[Content_Types].xml"), zipped("mimetype"), b"\xd0\xcf\x11\xe0" + bytes(9)])
+def test_a_workbook_is_named_as_one_in_data_and_in_prompts(tmp_path, content):
+    write(tmp_path, {"book": content})
+    with pytest.raises(Mistake, match="book: .*save it as CSV"):
+        survey([tmp_path / "book"], Reading())
+    with pytest.raises(Mistake, match="book: .*save it as CSV"):
+        read_prompts(tmp_path / "book")
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "reading"),
+    [("a.csv", EXAMPLES, Reading(("prompt", "completion"))), ("a.bin", bytes(8), Reading(token_dtype="uint16"))],
+)
+def test_a_setting_that_asks_for_one_kind_leaves_out_the_text_beside_it(tmp_path, name, content, reading):
+    found = survey(write(tmp_path, {name: content, "input.txt": "A book.", "prepare.py": "import x"}), reading)
+    assert (found.files, len(found.skipped)) == ([tmp_path / name], 2)
+
+
+def test_token_files_are_told_from_other_arrays(tmp_path):
+    shards = {
+        "a.npy": npy(np.arange(9)),
+        "b": np.int32([20240520, 1]).tobytes(),
+        "c": np.int32([20240801, 7]).tobytes(),
+    }
+    found = survey(write(tmp_path, shards | {"x.npy": npy(np.ones(9)), "y.npy": npy(np.ones((2, 2), int))}), Reading())
+    assert (found.kind, [path.name for path in found.files]) == ("tokens", list(shards))
 
 
 def test_the_first_row_does_not_decide(tmp_path):
@@ -93,6 +138,6 @@ def test_what_a_run_or_the_cache_wrote_is_not_data(tmp_path, run):
 
 
 def test_a_private_file_without_a_header_is_not_quoted(tmp_path):
-    with pytest.raises(ValueError, match="expected") as caught:
+    with pytest.raises(Mistake, match="expected") as caught:
         survey(write(tmp_path, {"a.csv": "Alice,measles\nBob,mumps\n"}), Reading(is_private=True))
     assert "Alice" not in str(caught.value)

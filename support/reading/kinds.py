@@ -1,30 +1,25 @@
-"""Which of the files that a user points at are the data, and whether they hold text, examples or token ids.
+"""What a file is, and which of the files that a user points at are the data: text, examples or token ids.
 
-A data set's folder also holds a card, metadata and images, and a repository holds caches. So each file is classified
-by its content. What is found in a folder or by a glob may be left out, with a reason that start-up shows. A file
-that is named is used or refused.
+A file's suffix says what it is. In a file of any other name, only the first line can show rows. A file that is named
+is used or refused. In a folder, what is plainly not data is left out with a reason, and a mix of kinds is refused.
 """
 
-import os
 import re
-from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cache
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 
 from support.reading.files import (
     STDLIB,
-    NotText,
+    NotData,
     Progress,
-    Rows,
     absolute,
     as_list,
     byte_blocks,
     find_files,
     has_suffix,
-    read_rows,
     text_blocks,
 )
 from support.reading.layouts import (
@@ -33,37 +28,37 @@ from support.reading.layouts import (
     LAYOUTS,
     OTHER_FIELDS,
     PREFERENCES,
-    TELLING_FIELDS,
     WEAK_LAYOUTS,
+    Layout,
     Row,
     filled,
     layout_of,
+    quoted,
 )
-from support.reading.token_files import open_shard
-from support.running.config_keys import HEADER
+from support.reading.rows import Rows, csv_rows, find_header, json_rows, parquet_rows, speller
 from support.running.messages import Mistake
 
+HEADER = "# The settings of this run, written by flatllama."  # opens a run's config.toml
 SAMPLE_ROWS = 200  # a later row that does not suit the file is caught when the file is tokenized
+TABLES = "jsonl|ndjson|csv|tsv|parquet"
+NEVER_ROWS = "md|markdown|rst|html?|py|js|ipynb"
+OPENS_WITH_JSON = re.compile(r'\s*(\[\s*)?\{(?=\s*")((.*[,{}\[\]])?[ \t]*$|.{9999})', re.MULTILINE)  # and no prose
+# llm.c's two magic numbers, or an .npy file unless its header shows floats or several dimensions.
+TOKEN_FILE = re.compile(rb"\x88\xd8\x34\x01|\xa1\xd9\x34\x01|\x93NUMPY(?!.{4}[^}]*('.f\d'|\(\d+, \d))", re.DOTALL)
 CARD = re.compile(r"(readme|licen[cs]e|citation|changelog|notice|copying|data(set)?_?card)([-_.].*)?", re.IGNORECASE)
 HUB_CARD = re.compile(rb"---\s(.*\n)*?(dataset_info|configs|task_categories|size_categories|pretty_name|license):")
-SCRIPTS = "py|sh|ipynb|ya?ml|toml|cff|bib|md5|sha256"
 RUN_FILES = re.compile(
     r"config\.(toml|partial)|metrics\..*|checkpoints|best|(model|adapter)(_after.*)?|tensorboard|wandb|[0-9a-f]{16}[-.].*"
 )
 
-# The kinds of file that cannot be used: (what start-up calls them, the advice if there is nothing else).
-UNUSABLE = {
-    "table": ("rows or metadata without a known field", ""),
-    "lfs": ("Git LFS pointers", "this is a Git LFS pointer, and not the data; run `git lfs pull`"),
-    "archive": ("archives, to be unpacked first", "this is an archive; unpack it, and give the folder"),
-    "bin": (".bin without data.token_dtype", "if these are token ids, set data.token_dtype to uint16 or uint32"),
-    "npy": ("arrays that are not token ids", "token ids must be whole numbers in one dimension, and uncompressed"),
-    "arrow": ("Arrow files", "this is an Arrow file; save the data set with to_parquet() or to_json()"),
-    "binary": (
-        "not text",
-        "this is a binary file, or holds zero bytes; leave it out, or to model its very bytes set data.raw",
+# How a file opens -> (what start-up calls such files, the advice for one).
+SIGNATURES = {
+    rb"PK\x03\x04.{26}(\[Content_Types|_rels/|docProps/|xl/|mimetype)|\xd0\xcf\x11\xe0": (
+        "workbooks and office documents",
+        "this is a workbook or an office document; save it as CSV, or as text",
     ),
-    "empty": ("empty", "there is no text in it"),
+    rb"PK\x03\x04|7z\xbc\xaf|Rar!\x1a|.{257}ustar(\0| +\0)": ("archives", "this is an archive; unpack it first"),
+    rb"\x93NUMPY": ("arrays that are not token ids", "token ids must be whole numbers in one dimension"),
 }
 
 
@@ -80,16 +75,14 @@ class Reading:
     ours: tuple[Path, ...] = ()  # the run's folder and the cache, which are never data
     is_private: bool = False
 
+    @property
+    def layouts(self) -> list[Layout]:
+        """Each set of columns that makes a row of use."""
+        named = [self.fields] if self.fields else []
+        return [*named, (self.text_field,), ("token_ids",), *LAYOUTS, *WEAK_LAYOUTS, PREFERENCES[:2]]
+
     def rows(self, path: Path, progress: Progress = int) -> Rows | None:
-        return read_rows(path, [*self.fields, self.text_field, *TELLING_FIELDS], progress, self.encoding, OTHER_FIELDS)
-
-
-@dataclass
-class File:
-    path: Path
-    kind: str  # "text", "documents" (rows of text), "examples", "tokens", or a key of UNUSABLE
-    size: int
-    columns: list[str] = field(default_factory=list)
+        return read_rows(path, self.layouts, OTHER_FIELDS, progress, self.encoding)
 
 
 @dataclass
@@ -100,87 +93,162 @@ class Survey:
     columns: set[str]  # of the first rows
 
 
-def classify(path: Path, reading: Reading) -> File:
-    size = path.stat().st_size
-    with path.open("rb") as file:
-        pointer = re.match(rb"version https://git-lfs\S+\s+oid \S+\s+size (\d+)", file.read(300))
-    if pointer:
-        return File(path, "lfs", int(pointer[1]))
-    if open_shard(path, reading.token_dtype):
-        return File(path, "tokens", size)
-    head = next(byte_blocks(path), b"")
-    if not head:
-        return File(path, "empty", size)
-    kind = _binary_kind(path, head)
-    if kind:
-        return File(path, kind, size)
-    try:
-        rows = reading.rows(path)
-    except NotText:
-        if has_suffix(path, "jsonl|ndjson|csv|tsv"):  # it is data, and damaged
-            raise
-        return File(path, "binary", size)
-    if rows is None:
-        return File(path, "text", size)
-    sample: list[Row] = []
-    try:
-        for _, row in islice(rows, SAMPLE_ROWS):
-            sample.append({key: True if value else value for key, value in row.items()})  # only which are filled
-    except ValueError:
-        if not sample and not _is_settings(path, reading):
-            raise
-    kind = _kind_of_rows(sample, reading)
-    if kind == "table" and not head.startswith(b"PAR1") and not has_suffix(path, "json|jsonl|ndjson|csv|tsv"):
-        if not head.lstrip().startswith((b"{", b"[")):
-            kind = "text"  # a line of prose has passed for a header
-    if kind == "table" and len(sample) < 2 and size < 2**20:
-        size = 0  # one object is metadata, and does not count as data that would be missed
-    return File(path, kind, size, list(dict.fromkeys(key for row in sample for key in row)))
+def read_rows(
+    path: Path, wanted: list[Layout], also: Sequence[str] = (), progress: Progress = int, encoding: str = ""
+) -> Rows | None:
+    """A file's rows, or None if it is plain text. A header has one of the `wanted` sets of columns."""
+    known = [*chain(*wanted), *also]
+    spelt = speller(known)
 
+    def is_known(names: list[str]) -> bool:
+        return bool(layout_of(set(map(spelt, names)), wanted))
 
-def _binary_kind(path: Path, head: bytes) -> str | None:
-    if head.startswith(b"\x93NUMPY"):
-        return "npy"
-    if head.startswith((b"PK\3\4", b"7z\xbc\xaf", b"Rar!\x1a")) or head[257:263] in (b"ustar\0", b"ustar "):
-        return "archive"
-    if head.startswith((b"ARROW1\0", b"\xff\xff\xff\xff")):
-        return "arrow"
-    if has_suffix(path, "bin") and re.search(rb"[\0-\x08]", head):  # 16-bit ids can pass for UTF-16
-        return "bin"
+    start = next(byte_blocks(path), b"")
+    _check_readable(path, start)
+    if re.match(rb"PAR1[^ -~]", start) or has_suffix(path, "parquet"):
+        return parquet_rows(path, known, progress)
+    rest = text_blocks(path, progress, encoding)
+    head = next(rest)  # a binary file is found out here
+    blocks = chain([head], rest)
+    if has_suffix(path, NEVER_ROWS):
+        return None
+    if has_suffix(path, "json|jsonl|ndjson") or OPENS_WITH_JSON.match(head):
+        return json_rows(blocks, path, known)
+    is_table = has_suffix(path, "csv|tsv")
+    line = head.partition("\n")[0]
+    above, delimiter, names = find_header(head if is_table else line, is_known)
+    is_bare = f"{delimiter} " not in line and not re.search(r"^\s|[={}]", line)  # as prose and code are not
+    if is_table or (is_bare and len(names) > 1 and is_known(names)):
+        return csv_rows(blocks, path, known, above, delimiter)
     return None
 
 
-def _is_settings(path: Path, reading: Reading) -> bool:
-    """Whether this is a .json file, such as a list of names or a config with comments, that was never meant as rows."""
-    head = next(text_blocks(path, encoding=reading.encoding))
-    answers = [*reading.fields, reading.text_field, *(layout[-1] for layout in LAYOUTS + WEAK_LAYOUTS)]
-    return has_suffix(path, "json") and not any(f'"{name}"' in head for name in answers)
+def _check_readable(path: Path, start: bytes) -> None:
+    if re.match(rb"version https://git-lfs\S+\s+oid ", start):
+        raise Mistake(f"{path}: this is a Git LFS pointer; run `git lfs pull`, or leave it out with data.exclude")
+    if has_suffix(path, "arrow|feather"):
+        raise Mistake(f"{path}: this is an Arrow file; save it with to_parquet(), and leave it out with data.exclude")
+    for signature, (reason, advice) in SIGNATURES.items():
+        if re.match(signature, start, re.DOTALL):
+            raise NotData(f"{path}: {advice}", reason)
+    if has_suffix(path, "bin") and re.search(rb"[\0-\x08]", start):  # 16-bit ids would pass for UTF-16
+        advice = "if these are token ids, set data.token_dtype to uint16 or uint32"
+        raise NotData(f"{path}: {advice}", ".bin without data.token_dtype")
 
 
-def _kind_of_rows(rows: list[Row], reading: Reading) -> str:
-    full = [filled(row) for row in rows]
-    columns = {key for row in rows for key in row}
-    has_text = any(reading.text_field in row or "token_ids" in row for row in full)
-    if reading.fields and columns.issuperset(reading.fields):
-        return "examples"
-    if has_text and reading.text_field != "text":
-        return "documents"
-    if any(layout_of(row, LAYOUTS) for row in full):
-        return "examples"
+def classify(path: Path, reading: Reading, columns: set[str]) -> str:
+    """One of "text", "documents" (rows of text), "examples", "tokens" and "empty". Adds the file's `columns`."""
+    if reading.token_dtype and path.suffix.lower() == ".bin":
+        return "tokens"
+    start = next(byte_blocks(path), b"")
+    if not start or TOKEN_FILE.match(start):
+        return "tokens" if start else "empty"
+    rows = reading.rows(path)
+    if rows is None:
+        return "text"
+    try:
+        sample = [{key: bool(value) or value for key, value in row.items()} for _, row in islice(rows, SAMPLE_ROWS)]
+    except Mistake as error:
+        if has_suffix(path, "json") and not any(f'"{layout[-1]}"'.encode() in start for layout in reading.layouts):
+            raise NotData(str(error), "metadata") from None  # such as a list of names, or settings with comments
+        hint = "" if has_suffix(path, f"json|{TABLES}") else ". If this file is text, and not rows, name it *.md"
+        raise Mistake(f"{error}{hint}") from None
+    names = list(dict.fromkeys(key for row in sample for key in row))
+    if not layout_of(names, reading.layouts):
+        return _without_known_columns(path, names, len(sample), reading)
+    columns.update(names)
+    return "examples" if _are_examples(sample, names, reading) else "documents"
+
+
+def _are_examples(sample: list[Row], names: list[str], reading: Reading) -> bool:
+    rows = [filled(row) for row in sample]
+    has_text = any(reading.text_field in row or "token_ids" in row for row in rows)
+    if reading.fields and layout_of(names, [reading.fields]):
+        return True
     if has_text:
-        return "documents"
-    if layout_of(dict.fromkeys(columns), LAYOUTS + WEAK_LAYOUTS) or columns.issuperset(PREFERENCES[:2]):
-        return "examples"
-    return "documents" if columns & {reading.text_field, "token_ids"} else "table"
+        return reading.text_field == "text" and any(layout_of(row, LAYOUTS) for row in rows)
+    return bool(layout_of(names, [*LAYOUTS, *WEAK_LAYOUTS, PREFERENCES[:2]]))
 
 
-def _problem(file: File, reading: Reading) -> ValueError:
-    if file.kind != "table":
-        return Mistake(f"{file.path}: {UNUSABLE[file.kind][1]}")
-    found = ", ".join(f'"{name[:30]}"' for name in file.columns[:10]) or "no rows"
-    found = "" if reading.is_private else f" (found {found})"  # a CSV without a header would show its first row
+def _without_known_columns(path: Path, names: list[str], rows: int, reading: Reading) -> str:
+    """One small JSON object is metadata. More may be the very data that the user means, so it is never left out."""
+    if not names:
+        return "empty"
+    found = "" if reading.is_private else f" (found {quoted(names)})"  # without a header, these are a row
     expected = " and ".join(reading.fields) or f'a "{reading.text_field}" field, or {KNOWN}'
-    return Mistake(f"{file.path}: expected {expected}{found}; data.text_field names a column of text, and {HINT}")
+    problem = f"{path}: expected {expected}{found}; data.text_field names a column of text, and {HINT}"
+    is_one_object = rows == 1 and path.stat().st_size < 2**20 and not has_suffix(path, TABLES)
+    if is_one_object or path.name.lower().startswith("metadata."):
+        raise NotData(problem, "metadata")
+    raise Mistake(f"{problem}. Or leave it out with data.exclude")
+
+
+def survey(sources: Sequence[str], reading: Reading) -> Survey:
+    """The files of `sources` that are to be read, which are all of one kind."""
+    sources = as_list(sources)
+    named = {absolute(source) for source in sources}
+    origin = {path: source for source in reversed(sources) for path in find_files([source])}
+    is_run = cache(_is_run)
+    kinds: dict[Path, str] = {}
+    skipped: dict[str, str] = {}
+    columns: set[str] = set()
+    problems = []  # of the files that may be the data, in a form that cannot be read
+    for path in find_files(sources, reading.exclude, skipped):
+        if path not in named and _is_ours(path, origin[path], reading, is_run):
+            skipped[str(path)] = "written by a run"
+            continue
+        try:
+            kinds[path] = "text" if reading.raw or origin[path] == STDLIB else classify(path, reading, columns)
+        except NotData as problem:
+            if path in named or (has_suffix(path, TABLES) and problem.reason != "metadata"):
+                raise
+            skipped[str(path)] = problem.reason
+            problems += [(path.stat().st_size, str(problem))] if problem.reason != "not text" else []
+    asides = _asides(kinds, named, origin, reading)
+    skipped |= {str(path): reason for path, reason in asides.items()}
+    kinds = {path: kind for path, kind in kinds.items() if path not in asides}
+    if problems and all(kinds[path] == "text" and CARD.fullmatch(path.name) and path not in named for path in kinds):
+        raise Mistake(max(problems)[1])
+    if not kinds:
+        reasons = ", ".join(sorted(set(skipped.values())))
+        raise Mistake(f"{', '.join(sources)}: there is no text to read, since every file is left out ({reasons})")
+    return Survey(_the_one_kind(kinds, named, origin), list(kinds), skipped, columns)
+
+
+def _asides(kinds: dict[Path, str], named: set[Path], origin: dict[Path, str], reading: Reading) -> dict[Path, str]:
+    """The files that could be read and are not the data, each with the reason."""
+    asides = {path: "empty" for path in kinds if kinds[path] == "empty"}
+    present = set(kinds.values())
+    asked_for = "examples" if reading.fields else "tokens" if reading.token_dtype else None
+    good_sources = {origin[path] for path in kinds if kinds[path] == asked_for}
+    for path in (path for path in kinds if kinds[path] == "text"):
+        is_card = CARD.fullmatch(path.name)
+        if path in named:
+            is_aside = is_card and present & {"examples", "tokens"}  # as the shell's data/* names it
+        elif present - {"text", "empty"}:
+            is_aside = is_card or has_suffix(path, "ya?ml|toml|cff|bib|md5|sha256")
+        else:  # among plain texts a README is one more, unless it says that it is a data set's
+            is_aside = is_card and len(kinds) > 1 and HUB_CARD.match(next(byte_blocks(path), b""))
+        if is_aside:
+            asides[path] = "cards, licences and settings"
+        elif origin[path] in good_sources and path not in named:
+            asides[path] = f"text beside {asked_for}"
+    return asides
+
+
+def _the_one_kind(kinds: dict[Path, str], named: set[Path], origin: dict[Path, str]) -> str:
+    first = {("text" if kind == "documents" else kind): path for path, kind in reversed(kinds.items())}
+    with_rows = {origin[path]: path for path in kinds if kinds[path] == "documents"}
+    for path in kinds:  # a data set with its loader, or a repository with a fixture?
+        if has_suffix(path, "py|sh") and path not in named and origin[path] in with_rows:
+            first = {"rows": with_rows[origin[path]], "source code": path}
+    if len(first) > 1:
+        (kind, path), (other_kind, other), *_ = sorted(first.items())
+        raise Mistake(
+            f"{path} holds {kind}, and {other} holds {other_kind}. Leave one kind out, as with --data.exclude "
+            f"'{other.name}', or make each an entry of data.train and give data.weights"
+        )
+    return next(iter(first))
 
 
 def _is_ours(path: Path, source: str, reading: Reading, is_run: Callable[[Path], bool]) -> bool:
@@ -199,90 +267,3 @@ def _is_run(folder: Path) -> bool:
             return file.read(len(HEADER)) == HEADER.encode()
     except OSError:
         return False
-
-
-def survey(sources: Sequence[str], reading: Reading) -> Survey:
-    """The files of `sources` that are to be read, which are all of one kind."""
-    sources = as_list(sources)
-    skipped: dict[str, str] = {}
-    is_run = cache(_is_run)
-    origin: dict[Path, str] = {}  # a file -> the source that gives it
-    named: set[Path] = set()
-    for source in sources:
-        for path in find_files([source]):
-            origin.setdefault(path, source)
-            if os.path.isfile(os.path.expanduser(source)):
-                named.add(path)
-    files = []
-    for path in find_files(sources, reading.exclude, skipped):
-        if path not in named and _is_ours(path, origin[path], reading, is_run):
-            skipped[str(path)] = "written by a run"
-        elif reading.raw or origin[path] == STDLIB:
-            files.append(File(path, "text", path.stat().st_size))
-        else:
-            files.append(classify(path, reading))
-    if not files:
-        raise Mistake(f"{', '.join(sources)}: every file is left out ({', '.join(sorted(set(skipped.values())))})")
-    files = _without_unusable(files, named, reading, skipped)
-    kind, files = _of_one_kind(files, named, origin, reading, skipped)
-    return Survey(kind, [file.path for file in files], skipped, {name for file in files for name in file.columns})
-
-
-def _without_unusable(files: list[File], named: set[Path], reading: Reading, skipped: dict[str, str]) -> list[File]:
-    """Leave out cards and what cannot be read, unless that seems to be the data that the user meant."""
-    unusable = sorted((file for file in files if file.kind in UNUSABLE), key=lambda file: -file.size)
-    usable = [file for file in files if file.kind not in UNUSABLE]
-    cards = {file.path for file in usable if file.kind == "text" and CARD.fullmatch(file.path.name)}
-    rest = sum(file.size for file in usable if file.path not in cards)
-    hopeful = [file for file in unusable if file.kind not in ("binary", "empty")]
-    for file in unusable:
-        if file.path in named and file.size:
-            raise _problem(file, reading)
-    if not usable or (hopeful and not rest and not cards & named):
-        raise _problem((hopeful or unusable)[0], reading)
-    unread = [file for file in unusable if file.kind in ("table", "lfs", "arrow")]
-    if sum(file.size for file in unread) > rest > 0:
-        raise Mistake(f"{_problem(unread[0], reading)}. Or leave it out with data.exclude")
-    skipped.update((str(file.path), UNUSABLE[file.kind][0]) for file in unusable)
-    papers = _papers(usable, cards, named)
-    skipped.update((str(file.path), "cards, licences and scripts") for file in usable if file.path in papers)
-    return [file for file in usable if file.path not in papers]
-
-
-def _papers(files: list[File], cards: set[Path], named: set[Path]) -> set[Path]:
-    """The texts that describe the data, and are not part of it."""
-    kinds = {file.kind for file in files}
-    if kinds & {"examples", "tokens"}:
-        return cards
-    if "documents" not in kinds:  # among plain texts a README is one more, unless it says that it is a data set's
-        return {card for card in cards - named if len(files) > len(cards) and HUB_CARD.match(next(byte_blocks(card)))}
-    scripts = [file for file in files if file.kind == "text" and has_suffix(file.path, SCRIPTS)]
-    if sum(file.size for file in scripts) > sum(file.size for file in files if file.kind == "documents"):
-        scripts = []  # it is a repository, and they are its content
-    return (cards | {file.path for file in scripts}) - named
-
-
-def _of_one_kind(
-    files: list[File], named: set[Path], origin: dict[Path, str], reading: Reading, skipped: dict[str, str]
-) -> tuple[str, list[File]]:
-    """Notes and scripts beside examples or token ids are left out. Any other mix is for the user to settle."""
-    sizes: Counter[str] = Counter()
-    for file in files:
-        sizes[file.kind] += file.size
-    kind = next((kind for kind in ("examples", "tokens") if kind in sizes), None)
-    if kind is None:
-        return "text", files
-    chosen = [file for file in files if file.kind == kind]
-    others = [file for file in files if file.kind != kind]
-    is_asked_for = bool(reading.fields if kind == "examples" else reading.token_dtype)
-    good_sources = {origin[file.path] for file in chosen}
-    for file in others:
-        is_aside = file.kind == "text" and (is_asked_for or sizes["text"] < sizes[kind])
-        if not is_aside or file.path in named or origin[file.path] not in good_sources:
-            theirs = "text" if file.kind == "documents" else file.kind
-            raise Mistake(
-                f"{chosen[0].path} holds {kind}, and {file.path} holds {theirs}. Leave one out with data.exclude, "
-                "or make each an entry of data.train and give data.weights"
-            )
-        skipped[str(file.path)] = f"text beside {kind}"
-    return kind, chosen

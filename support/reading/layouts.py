@@ -4,16 +4,17 @@ A field that changes a row's meaning is honoured or refused. Any other is counte
 No message here quotes a row, which may be private.
 """
 
+import json
+import math
 import re
-from collections.abc import Sequence
+from collections.abc import Container, Iterable, Sequence
 from typing import Any
 
-from data import IGNORE
-from support.reading.files import WEIGHTS, is_empty, list_of, text_of
 from support.running.messages import Mistake
 
 Row = dict[str, Any]
 Layout = tuple[str, ...]
+IGNORE = -100  # a label without loss
 
 # A row has the first of these layouts whose fields it fills.
 LAYOUTS: list[Layout] = [
@@ -33,22 +34,20 @@ WEAK_LAYOUTS: list[Layout] = [
     ("prompt", "response"),
     ("input", "output"),
     ("input_ids",),
+    ("question", "answer"),
 ]
 SYSTEM = ("system", "system_prompt")  # a system turn
 HISTORY = ("history",)  # earlier exchanges, which have no loss
 PASSAGES = ("input", "context", "passage")  # follow the prompt, after a blank line
 MASKS = ("completion_mask", "assistant_masks", "loss_mask")  # 1 where there is a loss
 PLACES = ("attention_mask", "position_ids", "seq_lengths")  # padding is removed, and packed rows are refused
+WEIGHTS = ("weight", "sample_weight", "loss_weight")  # 0 leaves the row out
 VERDICTS = ("label", "kto_tag")  # false marks an answer to avoid
 PREFERENCES = ("chosen", "rejected", "rejected_response")
 TOOLS = ("tools", "functions")  # leave the row out
 UNSUPPORTED = ("shift_labels", "cu_seqlens", "document_ids", "loss_weights", "documents", "images", "image")
-# Those in the first list show that a file holds rows, whatever its name.
-TELLING_FIELDS = [*dict.fromkeys(key for layout in LAYOUTS for key in layout), "conversation", "token_ids"]
-OTHER_FIELDS = [
-    "response",
-    *(SYSTEM + HISTORY + PASSAGES + PLACES + WEIGHTS + VERDICTS + PREFERENCES + TOOLS + UNSUPPORTED),
-]
+CHOICES = ("choices", "options")  # which an "answer" may only point at
+OTHER_FIELDS = SYSTEM + HISTORY + PASSAGES + PLACES + WEIGHTS + VERDICTS + PREFERENCES + TOOLS + UNSUPPORTED + CHOICES
 
 ROLES = {
     **dict.fromkeys(["system", "developer"], "system"),
@@ -56,24 +55,70 @@ ROLES = {
     **dict.fromkeys(["assistant", "gpt", "chatgpt", "bot", "model"], "assistant"),
 }
 TOOL_ROLES = ("tool", "function", "function_call", "observation", "ipython")
-TURN_WEIGHTS = ("weight", "train", "training", "loss", "loss_mask")  # 0 or false: the turn is context only
+TURN_WEIGHTS = (*WEIGHTS, "train", "training", "loss", "loss_mask")  # 0 or false: the turn is context only
 TURN_FIELDS = ("role", "from", "content", "value", "masked", *TURN_WEIGHTS)
+# The keys of a turn or a part that change nothing of what was said, or of what is to be learnt.
+BOOKKEEPING = re.compile(
+    r"(.*_)?(name|u?u?id|identifier|index|idx|number|turn|time|timestamp|date|at|created|lang|language|model|source"
+    r"|author|annotator|meta|metadata|annotations|tags|tokens|count|length|score|rating|moderation|toxic|redacted"
+    r"|country|state|ip|header|eot)|finish_reason|cache_control"
+)
+# A CSV cell with a list of turns in it, as JSON or in Python's quotes.
+TURNS_IN_A_CELL = re.compile(
+    rf"""\s*\[\s*\{{(?=.*["'](role|from)["']\s*:\s*["'](?i:{"|".join([*ROLES, *TOOL_ROLES])})["'])"""
+    r"""(?=.*["'](content|value)["']\s*:).*\}\s*\]\s*""",
+    re.DOTALL,
+)
 
 HINT = "data.prompt_field and data.response_field name any two columns"
-KNOWN = "messages, conversations, instruction and output, prompt and completion, or input_ids and labels"
+KNOWN = "messages, prompt and completion, instruction and output, question and answer, or input_ids"
 
 
 class LeftOut(Exception):
     """A row that teaches nothing, or cannot be laid out. The message is the reason under which it is counted."""
 
 
+def is_empty(value: Any) -> bool:
+    """Null, NaN, an absent key and an empty cell are one thing. A string such as "None" is text."""
+    return value is None or value == "" or value == [] or (isinstance(value, float) and math.isnan(value))
+
+
 def filled(row: Row) -> Row:
     return {key: value for key, value in row.items() if not is_empty(value)}
 
 
-def layout_of(row: Row, layouts: Sequence[Layout]) -> Layout | None:
-    """`row` holds only filled fields."""
-    return next((layout for layout in layouts if all(key in row for key in layout)), None)
+def layout_of(names: Container[str], layouts: Sequence[Layout]) -> Layout | None:
+    return next((layout for layout in layouts if all(key in names for key in layout)), None)
+
+
+def quoted(names: Iterable[str]) -> str:
+    return ", ".join(f'"{name[:30]}"' for name in list(names)[:10]) or "none"
+
+
+def text_of(row: dict[str, Any], key: str) -> str:
+    """A field as text, which a number is too, since a CSV cannot tell them apart."""
+    value = row.get(key)
+    if is_empty(value):
+        return ""
+    if type(value) not in (str, int, float):
+        raise Mistake(f'"{key}" must be text')
+    if re.search("[\ud800-\udfff]", str(value)):
+        raise Mistake(f'"{key}" holds half of a surrogate pair, which is not a character')
+    return str(value)
+
+
+def list_of(row: dict[str, Any], key: str) -> list[Any]:
+    """A field as a list, which a CSV cell holds as JSON."""
+    value = row.get(key)
+    if is_empty(value):
+        return []
+    try:
+        value = json.loads(value) if isinstance(value, str) else value
+    except (ValueError, RecursionError):
+        value = None
+    if not isinstance(value, list):
+        raise Mistake(f'"{key}" must be a list, or in a CSV cell the JSON of one; from pandas, use to_json()')
+    return value
 
 
 def interpret(row: Row, fields: Layout, text_field: str, unused: list[str]) -> list[Row] | str | tuple[list, list]:
@@ -96,7 +141,9 @@ def interpret(row: Row, fields: Layout, text_field: str, unused: list[str]) -> l
     elif layout:
         used = (*layout, *SYSTEM, *HISTORY, *PASSAGES)
         _refuse(row, MASKS, 'marks tokens, and this row has text; give its "input_ids"')
-        result = _conversation(row, layout, unused)
+        if layout == ("question", "answer") and not is_named:
+            _refuse(row, CHOICES, "would not be shown to the model; write them into the question")
+        result = _conversation(row, layout)
     else:
         used = (text_field,)
         result = text_of(row, text_field)
@@ -140,8 +187,8 @@ def _check_verdicts(row: Row, named: Layout) -> None:
 # Conversations.
 
 
-def _conversation(row: Row, layout: Layout, unused: list[str]) -> list[Row]:
-    turns = _turns(row, layout[0], unused) if len(layout) == 1 else _exchange(row, layout[0], layout[1], unused)
+def _conversation(row: Row, layout: Layout) -> list[Row]:
+    turns = _turns(row, layout[0]) if len(layout) == 1 else _exchange(row, layout[0], layout[1])
     questions = [turn for turn in turns if turn["role"] == "user"]
     passages = _passages(row, layout, turns)
     if questions:
@@ -151,15 +198,16 @@ def _conversation(row: Row, layout: Layout, unused: list[str]) -> list[Row]:
         raise LeftOut("with an empty prompt or answer")
     opening = turns[:1] if turns[0]["role"] == "system" else []
     system = [_turn("system", _text(row, key)) for key in SYSTEM if key in row and key not in layout]
-    system = [turn for turn in system if turn not in opening]
-    return system + opening + _without_loss(_history(row, unused)) + turns[len(opening) :]
+    system = [turn for turn in system if turn["content"] not in [first["content"] for first in opening]]
+    return system + opening + _without_loss(_history(row)) + turns[len(opening) :]
 
 
-def _exchange(row: Row, prompt: str, answer: str, unused: list[str]) -> list[Row]:
+def _exchange(row: Row, prompt: str, answer: str) -> list[Row]:
     """Each of the two columns holds a text or some turns."""
-    asked = _turns(row, prompt, unused) if _holds_turns(row, prompt) else [_turn("user", _text(row, prompt))]
-    said = _turns(row, answer, unused) if _holds_turns(row, answer) else [_turn("assistant", _text(row, answer))]
-    repeats_prompt = any(turn["role"] == "user" and turn in asked for turn in said)
+    asked = _turns(row, prompt) if _holds_turns(row, prompt) else [_turn("user", _text(row, prompt))]
+    said = _turns(row, answer) if _holds_turns(row, answer) else [_turn("assistant", _text(row, answer))]
+    questions = {turn["content"] for turn in asked if turn["role"] == "user"}
+    repeats_prompt = any(turn["role"] == "user" and turn["content"] in questions for turn in said)
     return said if repeats_prompt else _without_loss(asked) + said
 
 
@@ -190,17 +238,28 @@ def _text(row: Row, key: str) -> str:
         return text_of(row, key)
     if any(part["type"] != "text" for part in parts):
         raise LeftOut("with content that is not text")
-    return "".join(text_of(part, "text") for part in parts)
+    for name in {name for part in parts for name in filled(part)} - {"type", "text", "value", "content"}:
+        if not BOOKKEEPING.fullmatch(name):
+            raise Mistake(f'"{name[:30]}" cannot be honoured in a part of a turn; give it to the turn, or remove it')
+    return "".join(text_of(part, _one_of(part, ("text", "value", "content"))) for part in parts)
+
+
+def _one_of(given: Row, keys: Layout) -> str:
+    """Which of these spellings holds the text."""
+    found = [key for key in keys if not is_empty(given.get(key))] or keys[:1]
+    if any(given[key] != given[found[0]] for key in found[1:]):
+        raise Mistake(f"{quoted(found)} hold different texts for one turn; keep one of them")
+    return found[0]
 
 
 def _holds_turns(row: Row, key: str) -> bool:
     value = row.get(key)
-    if isinstance(value, str):  # as a CSV cell has them
-        return bool(re.fullmatch(r'\[\s*\{\s*"(role|from|content)":.*\}\s*\]', value, re.DOTALL))
+    if isinstance(value, str):
+        return bool(TURNS_IN_A_CELL.fullmatch(value))
     return isinstance(value, list) and all(isinstance(turn, dict) and "type" not in turn for turn in value)
 
 
-def _turns(row: Row, key: str, unused: list[str]) -> list[Row]:
+def _turns(row: Row, key: str) -> list[Row]:
     turns = []
     for number, given in enumerate(list_of(row, key), 1):
         if not isinstance(given, dict) or is_empty(given.get("role") or given.get("from")):
@@ -211,25 +270,33 @@ def _turns(row: Row, key: str, unused: list[str]) -> list[Row]:
             raise LeftOut("with tool calls")
         if role not in ROLES:
             raise LeftOut("with a role other than system, user and assistant")
-        _refuse(given, ["train_detail"], "puts the loss on parts of a turn; give input_ids and labels")
-        unused += [f"{key}.{name}" for name in given if name not in TURN_FIELDS]
-        turn = _turn(ROLES[role], _text(given, "content" if "content" in given else "value"))
-        if turn["role"] == "assistant" and not (turn["content"].strip() and _has_loss(given)):
+        turn = _turn(ROLES[role], _text(given, _one_of(given, ("content", "value"))))
+        weights = {name: _is_on(given[name], name) for name in TURN_WEIGHTS if name in given}
+        has_loss = all(weights.values()) and not _is_on(given.get("masked", False), "masked")
+        if turn["role"] != "assistant" and has_loss:
+            _refuse(given, list(weights), f"asks for a loss on turn {number}, and only answers have one; set it to 0")
+        if turn["role"] == "assistant" and not (has_loss and turn["content"].strip()):
             turn["weight"] = 0  # a blank answer would teach the model to stop at once
-        turns.append(turn)
+        turns.append(turn | {name: value for name, value in given.items() if name not in TURN_FIELDS})
     return turns
 
 
-def _has_loss(turn: Row) -> bool:
-    is_masked = _is_on(turn.get("masked", False), "masked")
-    return not is_masked and all(_is_on(turn[key], key) for key in TURN_WEIGHTS if key in turn)
+def check_turn_keys(turns: list[Row], template: str) -> list[str]:
+    """A turn's other keys are for the chat template, whose source this is. Returns those that change nothing."""
+    keys = dict.fromkeys(key for turn in turns for key in turn if key not in TURN_FIELDS)
+    unread = [key for key in keys if not re.search(rf"""\.{re.escape(key)}\b|['"]{re.escape(key)}['"]""", template)]
+    for key in unread:
+        if not BOOKKEEPING.fullmatch(key):
+            advice = "write it into the turn's content, choose a template that reads it, or remove it"
+            raise Mistake(f'a turn has "{key[:30]}", which the chat template does not read; {advice}')
+    return unread
 
 
-def _history(row: Row, unused: list[str]) -> list[Row]:
+def _history(row: Row) -> list[Row]:
     """A list of turns, or of [question, answer] pairs."""
     items = list_of(row, "history")
     if not all(isinstance(item, list) and len(item) == 2 for item in items):
-        return _turns(row, "history", unused)
+        return _turns(row, "history")
     pairs = (zip(("user", "assistant"), item, strict=True) for item in items)
     return [_turn(role, text_of({"history": text}, "history")) for pair in pairs for role, text in pair]
 
