@@ -1,207 +1,299 @@
-"""From a TOML file and a command line to a Config. config_keys.py has the keys, and config_rules.py the rules."""
+"""A run's settings: every key with its default and its meaning, and `parse`, which reads a file and the flags.
 
-import json
+    config = parse(["--config", "tiny", "--optim.lr", "3e-3"])
+
+A default of None is shown and typed as `auto`. The key's text then says, after a semicolon, what is chosen.
+"""
+
+import argparse
+import math
 import os
 import re
-import sys
-import tomllib
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Iterable
+from copy import copy
+from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
-from types import NoneType, UnionType
-from typing import Any, get_args, get_origin
+from typing import Any, get_type_hints
 
-from support.reading.files import decode_text
-from support.running.config_keys import KEYS, VERSION, Config, explain, nearest, show
+from model import PRESETS, LlamaConfig, MegabyteConfig, RopeScaling
+from quant import MODES
+from support.running.config_text import checked, explain, nearest, read_config, show
 from support.running.messages import Mistake, command, say
 
 SHIPPED = Path(__file__).parent / "configs"
-SYNONYMS = {"float32": "fp32", "bfloat16": "bf16"}
-# Of two keys that stand for each other, one that is typed on the command line replaces the one in the file.
+OPTIMIZERS = ("adamw", "adamw8bit", "sophia", "muon", "bnb_adamw8bit", "bnb_paged_adamw")
+PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
+DTYPE_NAMES = ("auto", "fp32", "mixed", "bf16")
+ROPE_PREFIX = "rope_scaling_"  # of the keys for the fields of RopeScaling
+
+
+def key(default: Any, help: str, choices: Iterable[str] = (), least: float = 0, below: float = math.inf) -> Any:
+    rules = {"help": help, "choices": tuple(choices), "least": least, "below": below}
+    return field(default_factory=lambda: copy(default), metadata=rules)
+
+
+def _with_every_field(settings: type) -> type:
+    """Each field of a model's config that has no key yet gets one, so that a new field can be set at once."""
+    for kind, prefix in ((LlamaConfig, ""), (MegabyteConfig, ""), (RopeScaling, ROPE_PREFIX)):
+        for name in (member.name for member in fields(kind)):
+            if name != "rope_scaling" and prefix + name not in settings.__annotations__:
+                settings.__annotations__[prefix + name] = get_type_hints(kind)[name] | None
+                setattr(settings, prefix + name, key(None, f"sets {kind.__name__}.{name}", least=-math.inf))
+    return settings
+
+
+@dataclass
+@_with_every_field
+class ModelSettings:
+    init: str = key("", "a model to start from: a folder, a run, a Meta checkpoint or a hub name")
+    preset: str | None = key(None, "the model's shape; that of init, or else tiny", PRESETS)
+    arch: str | None = key(None, "the architecture; that of the preset or of init", ("llama", "megabyte"))
+    dim: int | None = key(None, "width, for each byte in MEGABYTE; this and the keys below change the preset", least=1)
+    n_layers: int | None = key(None, "number of blocks", least=1, below=10_000)
+    n_heads: int | None = key(None, "query heads", least=1)
+    n_kv_heads: int | None = key(None, "key and value heads; n_heads if that is set", least=1)
+    ffn_dim: int | None = key(None, "feed-forward width; about 8/3 of dim if that is set", least=1)
+    vocab_size: int | None = key(None, "rows of the embedding; the preset's, or else the tokenizer's", least=1)
+    tie_embeddings: bool | None = key(None, "use the embedding as the output layer")
+    max_seq_len: int | None = key(None, "context; data.seq_len for the small presets", least=1)
+    rope_theta: float | None = key(None, "base of the rotary frequencies", least=1)
+    patch_size: int | None = key(None, "MEGABYTE: bytes in a patch", least=1)
+    local_dim: int | None = key(None, "MEGABYTE: width of the local model", least=1)
+    local_layers: int | None = key(None, "MEGABYTE: blocks of the local model", least=1, below=10_000)
+    local_heads: int | None = key(None, "MEGABYTE: query heads of the local model", least=1)
+    local_kv_heads: int | None = key(None, "MEGABYTE: its key and value heads", least=1)
+    local_ffn_dim: int | None = key(None, "MEGABYTE: its feed-forward width", least=1)
+    revision: str = key("", "the hub revision of init; a run records the one that it started from")
+    head_dim: int | None = key(None, "width of a head; dim / n_heads", least=2)
+    norm_eps: float | None = key(None, "RMSNorm's epsilon")
+
+
+@dataclass
+class DataSettings:
+    train: list[str] = key([], "files, folders or globs; @stdlib is Python's own sources and help")
+    val: list[str] = key([], "a separate validation set")
+    val_fraction: float | None = key(None, "hold out this much of train; without val, 0.05 up to a cap", below=1)
+    tokenizer: str | None = key(None, "bytes, a file, a folder or a hub name; that of model.init, or else bytes")
+    seq_len: int | None = key(None, "tokens in a sequence; 256, or the longest example, up to the context", least=1)
+    shuffle: bool = key(True, "a fresh order in each epoch, or else file order")
+    text_field: str = key("text", "the field of a JSON or Parquet row that holds the text")
+    prompt_field: str = key("", "for examples in a layout that is not recognised: the column of the prompt")
+    response_field: str = key("", "and the column of the response")
+    pack: bool | None = key(None, "compute on examples without their padding; on, except under privacy or MEGABYTE")
+    raw: bool = key(False, "read every file as bytes, unchanged; needs the bytes tokenizer")
+    cache_dir: str = key("", "where tokens are kept; ~/.cache/flatllama if empty")
+    weights: list[float] = key([], "for each entry of train, its share of the sequences; by default they are joined")
+    exclude: list[str] = key([], "globs of files to leave out")
+    encoding: str = key("", "the encoding of text files; by default it is detected")
+    token_dtype: str | None = key(None, "the type of the ids in .bin files without a header", ("uint16", "uint32"))
+    chat_template: str = key("", "llama2, llama3, chatml or a Jinja file; by default the model's own")
+    special_tokens: list[str] = key([], "control tokens of the tokenizer that the data may spell")
+    hold_out: str | None = key(None, "where validation is taken from; each_file", ("each_file", "end"))
+    allow_lossy_tokenizer: bool | None = key(None, "train even if the tokenizer cannot give the text back; false")
+
+
+@dataclass
+class TrainSettings:
+    out_dir: str | None = key(None, "the run's folder; under runs/, named after the config and --data.train")
+    steps: int | None = key(None, "optimizer steps; set this, epochs or tokens", least=1)
+    epochs: float | None = key(None, "passes over the data; 1 if no length is set", least=1e-9)
+    batch_size: int = key(16, "sequences in an optimizer step, over all ranks", least=1)
+    micro_batch_size: int = key(0, "sequences that a rank runs at once; 0 is its whole share")
+    seed: int = key(0, "for the weights, the order of the data and all other random bits")
+    output_init: float = key(0.1, "scales the first weights of each block's output and down projections")
+    device: str = key("auto", "where to train", ("auto", "cpu", "cuda", "mps"))
+    dtype: str = key("auto", "mixed is bf16 compute on fp32 weights, and is auto where bf16 is fast", DTYPE_NAMES)
+    compile: bool | None = key(None, "torch.compile each block; on CUDA, and on a CPU for runs long enough to gain")
+    activation_checkpointing: bool = key(False, "recompute each block in backward, to save memory")
+    shard_size: int = key(0, "ranks that share one copy of the model, such as those of a node; 0 is all")
+    checkpoint_every: int = key(1000, "steps between checkpoints; 0 saves at the end only")
+    checkpoint_minutes: float = key(30.0, "save at least this often too; 0 is off")
+    keep_checkpoints: int = key(2, "how many of the newest stay, beside the best", least=1)
+    eval_every: int = key(500, "steps between validations, which also come with checkpoint_every")
+    eval_rows: int = key(1024, "validate on at most this many evenly spaced sequences; 0 is all")
+    log_every: int = key(10, "steps between rows of metrics.jsonl")
+    sample_every: int = key(1000, "steps between samples; 0 samples at the end only")
+    sample_prompt: str = key("\n", "what a sample continues")
+    sample_tokens: int = key(200, "the length of a sample; 0 is no samples")
+    tensorboard: bool = key(False, "log to out_dir/tensorboard too")
+    wandb_project: str = key("", "log to this wandb project too")
+    dry_run: bool = key(False, "print the memory, disk and time that the run will need, and stop")
+    dry_run_ranks: int = key(0, "the number of ranks to plan for; 0 is as launched")
+    dry_run_gb: float = key(0.0, "the memory of the card to plan for; 0 is this machine's, or else an H100's")
+    tokens: int | None = key(None, "the run's length in tokens, such as 1e9", least=1)
+    max_minutes: float = key(0.0, "save and stop within this time; the same command goes on; 0 is no limit")
+    resume_from: str = key("", "a checkpoint whose whole state a new out_dir starts from")
+    keep_every: int = key(0, "save at multiples of this step too, and never delete those checkpoints")
+    stall_minutes: float = key(5.0, "on several ranks, say where each is when no step ends for this long", least=0.01)
+
+
+@dataclass
+class OptimSettings:
+    name: str = key("adamw", f"{', '.join(OPTIMIZERS)}, a class in optim.py, or one such as torch.optim.SGD")
+    lr: float | None = key(None, "the peak learning rate; 1e-3 from scratch, 2e-5 from model.init, 2e-4 for LoRA")
+    betas: list[float] | None = key(None, "0.9 0.95, or 0.965 0.99 for sophia; a class of yours keeps its own", below=1)
+    eps: float | None = key(None, "Adam's epsilon; 1e-8, or your class's own")
+    weight_decay: float = key(0.1, "for matrices; norms never decay")
+    clip: float | None = key(None, "the largest global gradient norm; 1, or 0 (off) with in_backward or privacy")
+    in_backward: bool = key(False, "apply and free each gradient as soon as it exists")
+    momentum: float | None = key(None, "for muon, and for a class that has one; 0.95, or your class's own", below=1)
+    rho: float | None = key(None, "for sophia, where a larger one clips fewer coordinates; 0.04")
+    hessian_every: int = key(10, "for sophia: steps between Hessian estimates", least=1)
+
+
+@dataclass
+class ScheduleSettings:
+    name: str = key("wsd", "wsd is warm-up, stable, decay", ("constant", "cosine", "polynomial", "wsd"))
+    warmup: int | float = key(0.05, "steps, or a fraction of the run such as 0.05")
+    final_lr: float = key(0.0, "the rate that the decay ends at")
+    decay: int | float = key(0.5, "for wsd: the length of the decay, in steps or as a fraction")
+    tail: str = key("linear", "for wsd: the shape of the decay", ("linear", "cosine"))
+    power: float = key(1.0, "for polynomial: the exponent")
+
+
+@dataclass
+class QuantSettings:
+    mode: str = key("none", "how the linear layers train", ("none", "int8_mixed", "int8_weights", "bitnet"))
+    matmuls: list[str] | None = key(None, "which of output, input_grad and weight_grad run in int8; by the mode")
+
+    @property
+    def in_int8(self) -> list[str]:
+        return list(MODES.get(self.mode, ())) if self.matmuls is None else self.matmuls
+
+
+@dataclass
+class LoraSettings:
+    rank: int = key(0, "0 is off: all the weights train")
+    alpha: float | None = key(None, "the adapter is scaled by alpha / rank; twice the rank", least=1e-9)
+    dropout: float = key(0.0, "on the adapters' inputs", below=1)
+    targets: list[str] | None = key(None, "which projections get adapters; all seven")
+    init: str = key("", "an adapter to continue, which then sets rank, alpha and targets")
+
+
+@dataclass
+class PrivacySettings:
+    epsilon: float | None = key(None, "the privacy budget; this or noise_multiplier turns DP-SGD on", least=1e-9)
+    noise_multiplier: float | None = key(None, "the noise's deviation over clip; the least for epsilon", least=0.1)
+    delta: float | None = key(None, "the chance that it fails; 1e-5, or 0.1 / examples if less", least=1e-300, below=1)
+    clip: float = key(1.0, "the largest gradient norm of one example", least=1e-9)
+
+    @property
+    def is_on(self) -> bool:
+        return bool(self.epsilon or self.noise_multiplier)
+
+
+@dataclass
+class Config:
+    model: ModelSettings = field(default_factory=ModelSettings)
+    data: DataSettings = field(default_factory=DataSettings)
+    train: TrainSettings = field(default_factory=TrainSettings)
+    optim: OptimSettings = field(default_factory=OptimSettings)
+    schedule: ScheduleSettings = field(default_factory=ScheduleSettings)
+    quant: QuantSettings = field(default_factory=QuantSettings)
+    lora: LoraSettings = field(default_factory=LoraSettings)
+    privacy: PrivacySettings = field(default_factory=PrivacySettings)
+
+    @property
+    def has_lora(self) -> bool:
+        return bool(self.lora.rank or self.lora.init)
+
+    @property
+    def seq_len(self) -> int:
+        """data.seq_len, or its usual value until the data has been read."""
+        return self.data.seq_len or 256
+
+    def is_sharded(self, ranks: int) -> bool:
+        """Whether FSDP runs. Clipping needs each example's whole gradient, so a private run keeps plain replicas."""
+        return ranks > 1 and not self.privacy.is_on
+
+    def rows_at_once(self, ranks: int) -> int:
+        """The rows of a micro-batch. Without adapters, a private run takes one example at a time."""
+        if self.privacy.is_on and not self.has_lora:
+            return 1
+        share = math.ceil(self.train.batch_size / ranks)
+        return min(self.train.micro_batch_size or share, share)
+
+    def shard_count(self, ranks: int) -> int:
+        """How many ranks share one copy of the model."""
+        return (self.train.shard_size or ranks) if self.is_sharded(ranks) else 1
+
+    @property
+    def folder(self) -> Path:
+        return Path(self.train.out_dir or "").expanduser()
+
+    def flat(self) -> dict[str, Any]:
+        return {f"{section}.{name}": value for section, keys in asdict(self).items() for name, value in keys.items()}
+
+    def set(self, name: str, value: Any) -> None:
+        section, short = name.split(".")
+        setattr(getattr(self, section), short, value)
+
+
+KEYS = {f"{section}.{key.name}": key for section, settings in vars(Config()).items() for key in fields(settings)}
+# In each group the keys stand for each other, so one that is typed replaces those in the file.
 RIVALS = [
-    ("train.steps", "train.epochs"),
-    ("train.steps", "train.tokens"),
-    ("train.epochs", "train.tokens"),
-    ("data.val", "data.val_fraction"),
-    ("model.init", "model.preset"),
-    ("privacy.epsilon", "privacy.noise_multiplier"),
+    {"train.steps", "train.epochs", "train.tokens"},
+    {"data.val", "data.val_fraction"},
+    {"model.init", "model.preset"},
+    {"privacy.epsilon", "privacy.noise_multiplier"},
 ]
-MAX_BYTES = 8 * 2**20  # room for a list of 100,000 files
-# tomllib needs memory by the square of a dotted key's parts, so one of over 32 is refused before it is parsed.
-TOO_DEEP = re.compile(r"""(?m)(?:^|[\[{,])(?:[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+\.){32}""")
 
 
 def parse(arguments: list[str]) -> Config:
     """The defaults, changed by the file after --config, changed by each --section.key VALUE."""
-    if not arguments or {"-h", "--help"} & set(arguments):
-        print(help_text())
-        sys.exit(0)
-    typed = _split_flags(arguments)
-    path = Path(typed.pop("config", [""])[0])
-    config = _from_file(path) if path.name else Config()
-    if "model.init" in typed and typed["model.init"] != [config.model.init]:
-        config.model.revision = ""  # the file's belongs to the file's model
-    for name, values in typed.items():
-        _set(config, name, values[0] if len(values) == 1 else values, "command line", is_typed=True)
-    for mine, other in [*RIVALS, *map(reversed, RIVALS)]:
-        if mine in typed and other not in typed and config.flat()[mine]:
-            section, short = other.split(".")
-            setattr(getattr(config, section), short, Config().flat()[other])
-    names = [path.name.removesuffix(".toml") or "run"]
-    names += [re.sub(r"[^\w-]+", "", Path(source).name.split(".")[0]) for source in typed.get("data.train", [])[:1]]
+    file, flags = _read_flags(arguments)
+    in_file = _read_file(file) if file else {}
+    typed = {name: checked(KEYS, name, words, "command line", is_typed=True) for name, words in flags.items()}
+    replaced = {rival for rivals in RIVALS if any(map(typed.get, rivals)) for rival in rivals}
+    if typed.get("model.init", in_file.get("model.init")) != in_file.get("model.init"):
+        replaced.add("model.revision")  # the file's belongs to the file's model
+
+    config = Config()
+    for name in in_file.keys() - replaced:
+        config.set(name, in_file[name])
+    for name, value in typed.items():
+        config.set(name, value)
+    names = [Path(file).name.removesuffix(".toml") or "run"]
+    names += [re.sub(r"[^\w-]+", "", Path(source).name.split(".")[0]) for source in flags.get("data.train", [])[:1]]
     config.train.out_dir = config.train.out_dir or f"runs/{'-'.join(filter(None, names))}"
     return config
 
 
-def help_text() -> str:
-    names = ", ".join(sorted(path.stem for path in SHIPPED.glob("*.toml")))
-    lines = [f"usage: {command('train')} --config FILE.toml [--section.key VALUE ...]"]
-    lines += [f"FILE may also be the name of a shipped config: {names}", ""]
-    lines += [f"  {f'--{name} {show(default)}':<41} {explain(name)}" for name, default in Config().flat().items()]
-    return "\n".join(lines)
+def _read_flags(arguments: list[str]) -> tuple[str, dict[str, list[str]]]:
+    """The name after --config, and the words after each key."""
+    shipped = ", ".join(sorted(path.stem for path in SHIPPED.glob("*.toml")))
+    usage = f"{command('train')} --config FILE.toml [--section.key VALUE ...]"
+    parser = argparse.ArgumentParser(usage=usage, allow_abbrev=False)
+    parser.add_argument("--config", default="", metavar="FILE", help=f"a TOML file, or one of {shipped}")
+    for name, default in Config().flat().items():
+        text = f"{explain(KEYS[name])} [{show(default)}]".replace("%", "%%")
+        parser.add_argument(f"--{name}", action="append", nargs="*", metavar="VALUE", help=text)
+    arguments = [re.sub(r"(?<=^--)[\w.-]+", lambda flag: flag[0].replace("-", "_"), word) for word in arguments]
+    parsed, unknown = parser.parse_known_args(arguments or ["--help"])
+    if unknown:
+        name = unknown[0].removeprefix("--").partition("=")[0][:80]
+        raise Mistake(f"command line: there is no key {name}{nearest(name, KEYS) or '; --help lists them'}")
+    flags = {name: uses for name, uses in vars(parsed).items() if uses and name in KEYS}
+    for name, uses in flags.items():
+        if uses[1:] and "list[str]" in str(KEYS[name].type):
+            say(f"note: --{name} is typed twice, so {' '.join(uses[0])} is left out; one flag takes several")
+    return parsed.config, {name: uses[-1] for name, uses in flags.items()}
 
 
-def _split_flags(arguments: list[str]) -> dict[str, list[str]]:
-    """Each flag's name, and the values that follow it."""
-    typed: dict[str, list[str]] = {}
-    for argument in arguments:
-        if flag := re.fullmatch(r"--([\w.-]+)(?:=(.*))?", argument, re.DOTALL):
-            name = flag[1].replace("-", "_")
-            if name in typed and name in KEYS and "list[str]" in str(KEYS[name].type):
-                say(f"note: --{name} is typed twice, so {' '.join(typed[name])} is left out; one flag takes several")
-            values = typed[name] = [] if flag[2] is None else [flag[2]]
-        elif typed:
-            values.append(argument)
-        else:
-            raise Mistake(f"{argument}: expected --config FILE or --section.key VALUE")
-    for name, values in typed.items():
-        if (name == "config" and len(values) != 1) or (name in KEYS and not values):
-            is_bool = name in KEYS and "bool" in str(KEYS[name].type)
-            raise Mistake(f"--{name} needs one value{' (true or false)' if is_bool else ''}")
-    return typed
-
-
-def _from_file(path: Path) -> Config:
-    if not path.is_file() and str(path) == path.name:
-        path = next((file for file in SHIPPED.glob("*.toml") if path.name in (file.name, file.stem)), path)
-    config = Config()
-    for name, value in _read_toml(path):
-        _set(config, name, value, str(path), is_typed=False)
-    for sources in (config.data.train, config.data.val):  # a config may bring its data, in a file beside it
-        for i, source in enumerate(sources):
-            if not os.path.exists(source) and os.path.isfile(path.parent / source):
-                sources[i] = str(path.parent / source)
-    template = config.data.chat_template
-    if template and not os.path.exists(template) and os.path.isfile(path.parent / template):
-        config.data.chat_template = str(path.parent / template)
-    if _is_in_moved_run(path, config):
-        config.train.out_dir = str(path.parent)
-    return config
-
-
-def _is_in_moved_run(path: Path, config: Config) -> bool:
-    """Whether this is a run's own config.toml, whose out_dir still names the folder that it was copied from."""
-    if path.name != "config.toml" or config.folder.resolve() == path.parent.resolve():
-        return False
-    for manifest in path.parent.glob("checkpoints/step_*/checkpoint.json"):
-        with suppress(ValueError, LookupError, TypeError):
-            if json.loads(manifest.read_bytes())["settings"]["train.out_dir"] == config.train.out_dir:
-                return True
-    return False
-
-
-def _read_toml(path: Path) -> Iterator[tuple[str, Any]]:
-    try:
-        with path.open("rb") as file:
-            content = file.read(MAX_BYTES + 1)
-    except FileNotFoundError:
+def _read_file(file: str) -> dict[str, Any]:
+    path = Path(file).expanduser()
+    if not path.is_file():
+        path = next((shipped for shipped in SHIPPED.glob("*.toml") if file in (shipped.name, shipped.stem)), path)
+    if not path.exists():
         known = [*map(str, path.parent.glob("*.toml")), *(shipped.stem for shipped in SHIPPED.glob("*.toml"))]
-        raise FileNotFoundError(f"{path}: no such config{nearest(str(path), known, is_key=False)}") from None
-    if len(content) > MAX_BYTES:
-        raise Mistake(f"{path} is over {MAX_BYTES // 2**20} MB, the limit for a config; is it a data file?")
-    text = decode_text(content, path)
-    if TOO_DEEP.search(text):
-        raise Mistake(f"{path}: a key nests over 32 levels deep, which is the limit; ours are section.key")
-    try:
-        document = tomllib.loads(text)
-    except RecursionError:
-        raise Mistake(f"{path}: its values nest too deep; none of ours is more than a list") from None
-    except ValueError as error:
-        raise Mistake(f"{path} is not valid TOML: {error}") from None
-    if document.pop("version", VERSION) not in range(1, VERSION + 1):
-        raise Mistake(f"{path}: this flatllama reads configs up to version {VERSION}; upgrade it")
-    for section, keys in document.items():
-        if isinstance(keys, dict):
-            yield from ((f"{section}.{name}", value) for name, value in keys.items())
-        else:
-            yield section, keys
+        raise Mistake(f"{path}: no such config{nearest(file, known, is_key=False)}")
 
+    def found(source: str) -> str:
+        """A config may bring its data, in a file beside it."""
+        is_beside = not os.path.exists(source) and os.path.isfile(path.parent / source)
+        return str(path.parent / source) if is_beside else source
 
-def _set(config: Config, name: str, value: Any, where: str, is_typed: bool) -> None:
-    if name not in KEYS:
-        raise Mistake(f"{where}: there is no key {name:.80}{nearest(name[:80], KEYS) or '; --help lists them'}")
-    kind = KEYS[name].type
-    rules = KEYS[name].metadata
-    try:
-        value = _convert(value, kind, is_typed)
-    except (TypeError, ValueError, OverflowError):
-        raise Mistake(f"{where}: {name} must be {_in_words(kind)}, not {value!r:.60}") from None
-    if rules["choices"] and value is not None:
-        value = SYNONYMS.get(value, value)
-        if value not in rules["choices"]:
-            known = ", ".join(rules["choices"])
-            raise Mistake(f"{where}: {name} is one of {known}, not {value!r}{nearest(value, rules['choices'])}")
-    for item in value if isinstance(value, list) else [value]:
-        if type(item) in (int, float) and not (rules["least"] <= item < rules["below"] and abs(item) < 2**63):
-            upper = f" and below {rules['below']}" if rules["below"] < 2**63 else ", and finite"
-            raise Mistake(f"{where}: {name} must be at least {rules['least']}{upper}, not {item}")
-        if isinstance(item, str) and "\0" in item:
-            raise Mistake(f"{where}: {name} holds a zero byte")
-    section, _, short = name.partition(".")
-    setattr(getattr(config, section), short, value)
-
-
-def _in_words(kind: Any) -> str:
-    words = {
-        "list[str]": "a list of texts",
-        "list[float]": "a list of numbers",
-        "bool": "true or false",
-        "float": "a number",
-        "int": "a whole number",
-        "str": "one text",
-    }
-    return next((text for word, text in words.items() if word in str(kind)), str(kind))
-
-
-def _convert(value: Any, kind: Any, is_typed: bool) -> Any:
-    """`value` as a `kind`, or a TypeError. Text that was typed on the command line is parsed first."""
-    is_typed_text = is_typed and isinstance(value, str)
-    if isinstance(kind, UnionType):
-        if value == "auto" and NoneType in get_args(kind):
-            return None
-        for option in get_args(kind):
-            with suppress(TypeError, ValueError):
-                return _convert(value, option, is_typed)
-        raise TypeError
-    if get_origin(kind) is list:
-        if is_typed_text and re.fullmatch(r'\[\s*(".*"|[\d.,\se-]*)\s*\]', value):
-            return _convert(json.loads(value), kind, is_typed=False)
-        if is_typed_text and get_args(kind) == (float,):
-            value = value.split(",")
-        items = value if isinstance(value, list) else [value]
-        return [_convert(item, get_args(kind)[0], is_typed) for item in items if item != ""]
-    if is_typed_text and kind is not str:
-        value = _typed_scalar(value)
-    if kind is float and type(value) is int:
-        return float(value)
-    if kind is int and type(value) is float and value > 1 and value.is_integer():  # such as 1e5
-        return int(value)
-    if type(value) is not kind:
-        raise TypeError
-    return value
-
-
-def _typed_scalar(text: str) -> bool | int | float:
-    if text.lower() in ("true", "false"):
-        return text.lower() == "true"
-    return int(text) if re.fullmatch(r"-?[\d_]+", text) else float(text)
+    settings = {name: checked(KEYS, name, value, path) for name, value in read_config(path).items()}
+    for name in ("data.train", "data.val"):
+        settings[name] = [found(source) for source in settings.get(name, [])]
+    return settings | {"data.chat_template": found(settings.get("data.chat_template", ""))}

@@ -1,147 +1,258 @@
-"""Train a language model, on a laptop or on FSDP ranks. The same command resumes it.
+"""Train a language model, on a laptop or on many GPUs. The same command resumes it.
 
     python train.py --config configs/tiny.toml [--section.key VALUE ...]
     torchrun --nproc_per_node 8 train.py --config configs/llama3-8b.toml
 
-From the top: the step, the loop, the batch and the learning rate, the set-up with FSDP, and last the steps that
-some techniques need.
+From the top: the whole run, its loop, one step, the batch, the model and its sharding, validation, and last the steps
+that some techniques need.
 
-A rank is one of torchrun's processes. Under FSDP the ranks split every weight between them, each keeping a shard, and
-together hold one copy of the model, or several (see `shard`). `run` holds the config, the model, the optimizer, the
-data, and the `world` of all the ranks.
+torchrun starts this program once for each GPU. Those processes are the ranks, and together they are the `world`. Each
+takes its share of every batch, and under FSDP each keeps only its share of every weight: see `shard`.
 """
 
 import math
+import os
 import sys
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from copy import deepcopy
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from config import parse
+import lora
+from config import Config, parse
 from data import IGNORE, has_examples, micro_batches, step_rows, unpadded
+from evaluate import evaluate, validation_scores
+from generate import generate
 from loss import training_loss
-from model import Model, blocks_of
-from optim import Sophia, local, parameter_groups, step_in_backward
+from model import Model, ModelConfig, blocks_of
+from optim import Sophia, in_steps, local, lr_factor, parameter_groups, step_in_backward
 from privacy import PrivateGradient
-from support.running import memory
-from support.running.assemble import (
-    Run,
-    check_ranks_agree,
-    check_settings,
-    choose_compiler,
-    dtypes_for,
-    empty_model,
-    make_optimizer,
-    seed_for,
-    wrap_blocks,
-)
-from support.running.config_keys import Config
-from support.running.coordination import leaders_first, on_first_rank
-from support.running.hardware import World
-from support.running.inputs import Inputs, open_inputs
-from support.running.memory import dry_run
-from support.running.messages import clear_errors
-from support.running.metrics import Metrics
-from support.running.progress import Progress, is_due
-from support.running.run_folder import RunFolder, held
+from support.formats.model_folders import skeleton
+from support.running import checkpoint, hardware, memory, start_up
+from support.running.clock import Clock, job_began
+from support.running.compiling import wants_compiler, wrap_blocks
+from support.running.config_rules import make_optimizer, resolve
+from support.running.coordination import World, leaders_first, on_first_rank
+from support.running.messages import Mistake, clear_errors, say
+from support.running.metrics import Log
+from support.running.plan import Plan, give_first_weights, make_plan, plan_if_there_is_data, seed_for, shape_of
+from support.running.run_folder import RunFolder
 
-# isort: split
+Row = dict[str, float]  # what a step logs
 
 
-class Batch(NamedTuple):
+@dataclass
+class Run:
+    config: Config
+    world: World
+    plan: Plan  # the tokenizer, the `train` and `val` data of data.py, the model's shape, and the number of `steps`
+    model: Model
+    optimizer: torch.optim.Optimizer
+    compiler: hardware.Compiler | None  # torch.compile, if this run uses it
+    step: int = 0  # the last one that was taken
+    in_backward: Any = None  # these two are None in an ordinary run
+    private: PrivateGradient | None = None
+
+
+@dataclass
+class Batch:
     step: int  # counts from 1
     parts: list[list[int | None]]  # this rank's micro-batches, each as numbers of rows in the data; None is padding
     tokens: int  # that go into the model, on all ranks together
     targets: int  # that have a loss, likewise
 
 
-class MicroBatch(NamedTuple):
-    inputs: Tensor  # (rows, time)
-    targets: Tensor  # the token after each input, flattened; IGNORE where there is no loss
-    packing: dict[str, Tensor]  # for packed examples, the model's argument `kept`: which tokens are not padding
-    draws: Tensor | None  # for the Sophia optimizer: a random number for each target, to sample a label in its place
-    counted: Tensor | None = None  # if some targets are IGNORE: where the others are, so that the loss can skip those
+def train(config: Config) -> Path:
+    """Train, or go on. Returns the finished model's folder, or the checkpoint's if train.max_minutes ran out."""
+    config = deepcopy(config)  # the keys that are on auto get their values below
+    began = job_began()
+    world = World(hardware.choose_device(config.train.device))
+    folder = RunFolder(config)  # a run that has begun keeps what auto chose for it then
+    resolve(config, world.size)
+    with world.connected(config.train.stall_minutes), folder, memory.advice_when_out(config, world.size):
+        # Tokenize the files, or open the tokens of an earlier start. One rank on each machine does, and the rest wait.
+        plan = leaders_first(lambda: make_plan(config, is_new=not folder.info))
+        start_up.check_ranks_agree(config, world, plan)
+        folder.find_start(plan, dtypes_for(config, world.device)[0], world.device)  # the newest checkpoint, if any
+        if not folder.checkpoint:
+            start_up.check_new_run(config, plan)
+
+        with world.catching_signals():  # from here on, Ctrl-C saves before it stops the run
+            if folder.step < plan.steps:
+                run = set_up(config, world, plan, folder)  # the model, sharded and still without values
+                if not folder.checkpoint or config.has_lora:  # an adapter's checkpoint lacks the frozen weights
+                    give_first_weights(run.model, config, plan)  # fresh ones, or those of model.init
+                if folder.checkpoint:
+                    say(f"Resuming from {folder.checkpoint}, after step {folder.step}.")
+                    checkpoint.load(folder.checkpoint, run.model, run.optimizer)
+                folder.begin()
+                clock = Clock(config, world, run.model, began, folder.info)
+                log = Log(None if world.rank else folder.path, config, folder.step, plan.steps)
+                with log, saving_on_failure(run, folder, clock):
+                    loop(run, folder, log, clock)
+            if folder.step >= plan.steps:
+                return on_first_rank(folder.finish)  # exports the last checkpoint as a Hugging Face folder
+
+        say(f"Stopped and saved after step {folder.step}. The same command resumes.")
+        if world.stop_signal:
+            sys.exit(128 + world.stop_signal)
+        return folder.path / f"checkpoints/step_{folder.step}"
 
 
-Step = Callable[[Batch], dict[str, float]]  # trains on a batch, and returns what to log
+def loop(run: Run, folder: RunFolder, log: Log, clock: Clock) -> None:
+    settings = run.config.train
+    world = run.world
+    first_step = folder.step + 1
+    if first_step == 1 and run.plan.initial and len(run.plan.val):
+        log.write(0, validate(run))  # to show what fine-tuning changes
+    for step in range(first_step, run.plan.steps + 1):
+        clock.start_step()
+        lr = set_lr(run, step)
+        batch = get_batch(run, step)
+        row = take_step(run, batch, may_skip=step == first_step > 1) | {"lr": lr}
+        clock.end_step(batch.tokens)
+        run.step = step
+
+        # `must_stop` says that a signal has come or train.max_minutes are over, and `must_save` that
+        # train.checkpoint_minutes have passed. The ranks agree on both whenever they meet in `add_up`.
+        is_hurried = world.must_stop and step < run.plan.steps
+        is_planned_save = is_due(run, step, settings.checkpoint_every) or is_due(run, step, settings.keep_every)
+        is_sampled = bool(settings.sample_tokens) and is_due(run, step, settings.sample_every)
+        if (is_planned_save or is_due(run, step, settings.eval_every)) and len(run.plan.val) and not is_hurried:
+            row |= validate(run)
+        # A private run shows nothing of weights that a crash could undo, since those steps would go uncounted.
+        is_shown = run.private and (is_sampled or "val_loss" in row)
+        if is_planned_save or is_shown or world.must_save or world.must_stop or step == decay_start(run):
+            save(run, folder, clock, row, is_hurried)
+        is_last = world.must_stop and folder.step == step
+        if is_planned_save or is_last or "val_loss" in row or is_due(run, step, settings.log_every):
+            log.write(step, row | clock.totals() | clock.speed())
+        if is_last and step < run.plan.steps:
+            return
+        if is_sampled:
+            say(f"--- sample after step {step} ---\n{sample(run)}\n---")
+
+
+def is_due(run: Run, step: int, every: int) -> bool:
+    return step == run.plan.steps or (every > 0 and step % every == 0)
+
+
+def set_lr(run: Run, step: int) -> float:
+    """A warm-up, then by default a constant rate, then a decay."""
+    schedule = run.config.schedule
+    peak = run.config.optim.lr or 0.0
+    final = schedule.final_lr / peak if peak else 0.0
+    shape = schedule.warmup, final, schedule.decay, schedule.tail, schedule.power
+    lr = peak * lr_factor(schedule.name, step - 1, run.plan.steps, *shape)
+    for group in run.optimizer.param_groups:
+        group["lr"] = lr
+    return lr
+
+
+def decay_start(run: Run) -> float | None:
+    """The last step at the full rate. Its checkpoint is kept, since a longer run can go on from there."""
+    schedule = run.config.schedule
+    return run.plan.steps - in_steps(schedule.decay, run.plan.steps) if schedule.name == "wsd" else None
 
 
 # The step: forward, backward, clip, update.
 
 
-def ordinary_step(run: Run, batch: Batch) -> dict[str, float]:
+def take_step(run: Run, batch: Batch, may_skip: bool = False) -> Row:
+    """If the batch that stopped a run fails again as the first after the resume, it `may_skip` that one."""
+    try:
+        if run.private:
+            return private_step(run, run.private, batch)
+        if isinstance(run.optimizer, Sophia):
+            return sophia_step(run, run.optimizer, batch)
+        return ordinary_step(run, batch)
+    except FloatingPointError as error:
+        if not may_skip:
+            raise
+        say(f"note: {error}, so that batch is skipped")
+        run.optimizer.zero_grad()
+        return {}
+
+
+def ordinary_step(run: Run, batch: Batch) -> Row:
     loss = backward(run, batch)
-    return update(run, batch, loss)
+    row = measure(run, batch, loss)
+    update(run, row["grad_norm"])
+    return row
 
 
 def backward(run: Run, batch: Batch, sample_labels: bool = False) -> Tensor:
     """Gradient accumulation: add up the gradient of the batch's mean loss. Returns this rank's share of that loss."""
     total = torch.zeros((), device=run.world.device)
     for number, rows in enumerate(batch.parts, 1):
-        reduce_across_copies(run.model, is_last=number == len(batch.parts))
-        part = load_rows(run, rows, batch.step, sample_labels)
+        if run.config.is_sharded(run.world.size):  # gradients cross between copies of the model only once a step
+            run.model.set_requires_all_reduce(number == len(batch.parts))  # type: ignore[operator]
+        inputs, targets = load_rows(run, rows)
+        draws = label_draws(run, batch.step, rows, inputs.shape[1]) if sample_labels else None
         # Divide by the whole step's target count, so that splitting a batch never changes its gradient.
-        share = summed_loss(run, part) / batch.targets
+        share = summed_loss(run, inputs, targets, draws) / batch.targets
         (share * run.world.size).backward()  # FSDP averages over the ranks, and we want their sum
         total += share.detach()
     return total
 
 
-def summed_loss(run: Run, part: MicroBatch) -> Tensor:
-    """The forward pass. The model ends by calling `head`, here the loss, on its hidden states and its output weight."""
-    hidden = run.model.hidden(part.inputs, **part.packing)
-    head = run.model.head_weight
-    return training_loss(hidden, head, part.targets, run.model.logits, part.draws, run.compiler, part.counted)
+def summed_loss(run: Run, inputs: np.ndarray, targets: np.ndarray, draws: np.ndarray | None = None) -> Tensor:
+    """The forward pass, for (rows, time) ids. loss.py makes the logits from the hidden states, a chunk at a time."""
+    model = run.model
+    to_device = run.world.to_device
+    if run.config.data.pack and has_examples(run.plan.train):  # examples differ in length: skip their padding
+        kept = unpadded(targets)
+        hidden = model.hidden(to_device(inputs), kept=to_device(kept))
+    else:
+        kept = np.arange(targets.size)
+        hidden = model.hidden(to_device(inputs))
+    targets = targets.flatten()[kept]
+    counted = to_device(np.flatnonzero(targets != IGNORE)) if IGNORE in targets else None  # a prompt has no loss
+    numbers = None if draws is None else to_device(draws.flatten()[kept])
+    return training_loss(hidden, model.head_weight, to_device(targets), model.logits, numbers, run.compiler, counted)
 
 
-def update(run: Run, batch: Batch, loss: Tensor) -> dict[str, float]:
-    parameters = [p for p in run.model.parameters() if p.grad is not None]
-    local_norm = torch.nn.utils.get_total_norm([local(p.grad) for p in parameters])  # of this rank's shards
-    result = measure(run, batch, loss, local_norm)
-    clip = run.config.optim.clip
-    if clip and result["grad_norm"] > clip:
-        torch.nn.utils.clip_grads_with_norm_(parameters, clip, loss.new_full((), result["grad_norm"]))
-    run.optimizer.step()
-    run.optimizer.zero_grad()
-    return result
-
-
-def measure(run: Run, batch: Batch, loss: Tensor, local_norm: Tensor) -> dict[str, float]:
+def measure(run: Run, batch: Batch, loss: Tensor) -> Row:
     """The loss and the gradient's norm over all ranks. Only here does an ordinary step wait for the device."""
+    if run.in_backward:  # each gradient has been applied and freed already, and has left only its norm
+        parts = [torch.stack(run.in_backward.norms)]
+        run.in_backward.norms.clear()
+    else:
+        parts = [local(p.grad) for p in run.model.parameters() if p.grad is not None]  # this rank's shards
     # The shards' squared norms add up to the whole one's. With several copies of the model, each is there that often.
     copies = run.world.size // run.config.shard_count(run.world.size)
-    total_loss, squared_norm = run.world.add_up(loss, local_norm.float().square() / copies)
-    for name, value in (("loss", total_loss), ("gradient", squared_norm)):
-        if not math.isfinite(value):
-            raise FloatingPointError(f"the {name} is not finite at step {batch.step}")
+    total_loss, squared_norm = run.world.add_up(loss, torch.nn.utils.get_total_norm(parts).float().square() / copies)
+    if not math.isfinite(total_loss + squared_norm):
+        raise FloatingPointError(f"the loss or its gradient is not finite at step {batch.step}")
+    if batch.step == 1:
+        check_gradients(run, squared_norm)
     return {"loss": total_loss, "grad_norm": math.sqrt(squared_norm)}
 
 
-# The loop.
+def check_gradients(run: Run, squared_norm: float) -> None:
+    """An edit to the model or the loss can cut the gradient off, and the run would then end well and learn nothing."""
+    idle = [name for name, p in run.model.named_parameters() if p.requires_grad and p.grad is None]
+    if squared_norm == 0 or (idle and not run.in_backward):
+        what = idle[0] if squared_norm else "every weight"
+        raise Mistake(f"the gradient of {what} is exactly 0, so it cannot learn; check any edit to the model")
 
 
-def loop(run: Run, folder: RunFolder, metrics: Metrics) -> None:
-    take_step = choose_step(run)  # ordinary_step, unless a technique needs its own
-    progress = Progress(run, folder, metrics)
-    for step in range(folder.step + 1, run.steps + 1):
-        lr = set_lr(run, step)
-        batch = get_batch(run, step)
-        result = take_step(batch)
-        progress.record(step, batch.tokens, result | {"lr": lr})  # validates, logs and saves, when they are due
-        if progress.has_stopped:
-            break
+def update(run: Run, grad_norm: float) -> None:
+    clip = run.config.optim.clip
+    if clip and grad_norm > clip:
+        torch.nn.utils.clip_grads_with_norm_(run.model.parameters(), clip, run.world.to_device(grad_norm))
+    run.optimizer.step()
+    run.optimizer.zero_grad()
 
 
-def set_lr(run: Run, step: int) -> float:
-    lr = run.config.learning_rate(step, run.steps)
-    for group in run.optimizer.param_groups:
-        group["lr"] = lr
-    return lr
+# The batch.
 
 
 def get_batch(run: Run, step: int) -> Batch:
@@ -150,65 +261,68 @@ def get_batch(run: Run, step: int) -> Batch:
         return private_batch(run, run.private, step)
     settings = run.config.train
     torch.manual_seed(seed_for(settings.seed, step, run.world.rank))  # for LoRA's dropout, if there is any
-    rows = step_rows(run.train_data, step - 1, settings.batch_size, settings.seed, run.config.data.shuffle)
+    rows = step_rows(run.plan.train, step - 1, settings.batch_size, settings.seed, run.config.data.shuffle)
     parts = micro_batches(rows, settings.micro_batch_size, run.world.rank, run.world.size)
-    tokens, targets = run.train_data.count(rows)
-    return Batch(step, parts, tokens, targets)
+    return Batch(step, parts, *run.plan.train.count(rows))
 
 
-def load_rows(run: Run, rows: list[int | None], step: int, sample_labels: bool = False) -> MicroBatch:
-    """Read one micro-batch, and move it to the device. Plain pretraining needs only `inputs` and `targets`."""
-    to_device = run.world.to_device
-    inputs, targets = pad_for_gpu(run, *run.train_data.batch(rows))  # each (rows, time)
-    packing = {}
-    kept = np.arange(targets.size)
-    if run.config.data.pack:  # the model skips the padding, so the targets must too
-        kept = unpadded(targets)
-        packing = {"kept": to_device(kept)}
-    targets = targets.flatten()[kept]
-    counted = to_device(np.flatnonzero(targets != IGNORE)) if IGNORE in targets else None
-    draws = to_device(label_draws(run, step, rows, inputs.shape[1]).flatten()[kept]) if sample_labels else None
-    return MicroBatch(to_device(inputs), to_device(targets), packing, draws, counted)
-
-
-def pad_for_gpu(run: Run, inputs: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """A GPU plans its attention anew for each new length, so pad examples to 64, 128, 192, 256, 384, 512 and so on."""
+def load_rows(run: Run, rows: list[int | None]) -> tuple[np.ndarray, np.ndarray]:
+    """The inputs and the targets of one micro-batch, each (rows, time)."""
+    try:
+        inputs, targets = run.plan.train.batch(rows)
+    except Mistake as mistake:  # a file has changed. The other ranks are in their pass, so join it, and then tell them
+        run.world.mistake = mistake
+        inputs, targets = run.plan.train.batch([None] * len(rows))
     if run.world.device.type == "cpu":
         return inputs, targets
+    # A GPU plans its attention anew for each new length, so pad examples to 64, 128, 192, 256, 384, 512 and so on.
     length = inputs.shape[1]
-    unit = max(64, 2 ** length.bit_length() // 4)  # a quarter of the next power of two
-    padding = ((0, 0), (0, min(-length % unit, run.config.data.seq_len - length)))
+    unit = max(64, 2 ** length.bit_length() // 4)
+    padding = ((0, 0), (0, min(-length % unit, run.config.seq_len - length)))
     return np.pad(inputs, padding), np.pad(targets, padding, constant_values=IGNORE)
 
 
-# The set-up.
+# The model.
 
 
-def set_up(config: Config, world: World, inputs: Inputs) -> Run:
+def set_up(config: Config, world: World, plan: Plan, folder: RunFolder | None = None) -> Run:
     """The model is only shapes until it has been sharded, so that no rank ever has to hold all of it."""
-    model = empty_model(config, inputs.shape, world.device)
-    compiler = choose_compiler(config, world.device, inputs, model, world.size)
-    wrap_blocks(model, config.train.activation_checkpointing, compiler, has_any_length=has_examples(inputs.train))
+    device = world.device
+    hardware.tune(device, is_lean=config.train.activation_checkpointing)
+    model = empty_model(config, plan.shape, device)
+    flops = plan.steps * plan.tokens_per_step * model.flops_per_token(config.seq_len)
+    compiler = hardware.find_compiler(device) if wants_compiler(config, device, flops) else None
+    start_up.check_machine(config, world, model, flops, bool(compiler), folder.info if folder else {})
+    if folder:
+        on_first_rank(lambda: memory.check_disk(config, model, plan.steps - folder.step))
+    wrap_blocks(config, model, compiler, device, world.size, has_examples(plan.train))  # recomputing and compiling
     if config.is_sharded(world.size):
         shard(model, world, config.shard_count(world.size))
-    model.to_empty(device=world.device)  # the values come later, from `initialize` or from a checkpoint
+    model.to_empty(device=device)
     optimizer = make_optimizer(config, parameter_groups(model, config.optim.weight_decay), compiler)
-    run = Run(
-        config,
-        world,
-        model,
-        optimizer,
-        inputs.tokenizer,
-        inputs.train,
-        inputs.val,
-        inputs.steps,
-        inputs.prompt,
-        compiler,
-    )
-    noise = config.privacy.noise_multiplier
-    if noise:
-        run.private = PrivateGradient(model, len(inputs.train), config.train.batch_size, config.privacy.clip, noise)
+    run = Run(config, world, plan, model, optimizer, compiler)
+    if config.optim.in_backward:
+        run.in_backward = step_in_backward(optimizer)
+    if noise := config.privacy.noise_multiplier:
+        run.private = PrivateGradient(model, len(plan.train), config.train.batch_size, config.privacy.clip, noise)
+    start_up.announce(config, world, plan, model, is_compiled=bool(compiler))
     return run
+
+
+def dtypes_for(config: Config, device: torch.device) -> tuple[torch.dtype, torch.dtype]:
+    """What the weights are stored in, and what the model computes in."""
+    stored, computed = hardware.training_dtypes(config.train.dtype, device)
+    if config.has_lora and computed == torch.bfloat16:
+        return computed, computed  # frozen weights need no fp32 master copy
+    return stored, computed
+
+
+def empty_model(config: Config, shape: ModelConfig, device: torch.device) -> Model:
+    """On the meta device: shapes and dtypes, and no memory yet. It is quantized, then given its adapters."""
+    model = skeleton(shape, *dtypes_for(config, device), config.quant.mode, matmuls=config.quant.matmuls)
+    if config.has_lora:
+        lora.attach(model, config.lora.rank, config.lora.alpha or 0, config.lora.targets or (), config.lora.dropout)
+    return model
 
 
 def shard(model: Model, world: World, shards: int) -> None:
@@ -229,117 +343,142 @@ def shard(model: Model, world: World, shards: int) -> None:
     policy = MixedPrecisionPolicy(param_dtype=gathered, reduce_dtype=torch.float32, cast_forward_inputs=False)
     for block in blocks_of(model):
         fully_shard(block, mesh=mesh, mp_policy=policy)
-    fully_shard(model, mesh=mesh, mp_policy=policy)  # what is left: the embedding, the last norm and the head
+    # What is left is the embedding, the last norm and the head. `hidden` gathers them, and they stay for the loss.
+    fully_shard(model, mesh=mesh, mp_policy=policy)
     register_fsdp_forward_method(model, "hidden")
 
 
-def reduce_across_copies(model: Model, is_last: bool) -> None:
-    """Under HSDP, gradients cross the slow network between the copies once a step, and not once a micro-batch."""
-    if hasattr(model, "set_requires_all_reduce"):
-        model.set_requires_all_reduce(is_last)  # type: ignore[operator]
+# Validating, sampling and saving.
 
 
-def train(config: Config) -> Path:
-    """Train, or go on. Returns the finished model's folder, or the checkpoint's if train.max_minutes ran out."""
-    world = World.find(config.train.device)
-    check_settings(config, world.size)
-    with (
-        world.connected(),
-        held(config, world),  # no other run may use the folder
-        memory.advice_when_out(config, world.size),
-    ):
-        inputs = leaders_first(partial(open_inputs, config))  # one rank on each node tokenizes, and the others wait
-        check_ranks_agree(config, world, inputs)
-        world.tune(is_lean=config.train.activation_checkpointing)  # the allocator and the matmul precision
-        stored_dtype, _ = dtypes_for(config, world.device)
-        folder = RunFolder(config, inputs, stored_dtype)  # finds the step to go on from
-        with world.catching_signals():  # from here on, Ctrl-C saves before it stops the run
-            if folder.step < inputs.steps:
-                memory.check_fits(config, world, inputs, folder.step)
-                run = set_up(config, world, inputs)
-                with folder.training(run) as metrics:  # gives the model its weights, fresh or saved
-                    loop(run, folder, metrics)
-            return on_first_rank(folder.finish)  # exports the model, while the other ranks wait
+@contextmanager
+def inference(run: Run) -> Iterator[None]:
+    """Validation and samples run eagerly: they are too short to repay compiling for their shapes."""
+    run.model.eval()
+    try:
+        with torch.compiler.set_stance("force_eager") if run.compiler else nullcontext():
+            yield
+    finally:
+        run.model.train()
+        if run.config.is_sharded(run.world.size):  # or the embedding would stay whole, for a backward that never comes
+            run.model.reshard()  # type: ignore[operator]
+
+
+def validate(run: Run) -> Row:
+    rows = run.config.rows_at_once(run.world.size)
+    with inference(run):
+        row = validation_scores(
+            run.model, run.plan.tokenizer, run.plan.val, rows, run.config.train.eval_rows, run.world
+        )
+    if not math.isfinite(row["val_loss"]):
+        raise FloatingPointError(f"the validation loss is not finite after step {run.step}")
+    return row
+
+
+def sample(run: Run) -> str:
+    """On several ranks nothing stops a sample early, so that all make the same number of forward passes."""
+    prompt = run.plan.prompt
+    is_chat = isinstance(prompt, list)
+    stop = () if is_chat and run.world.size == 1 else None
+    with inference(run):
+        (answer,) = generate(run.model, run.plan.tokenizer, [prompt], run.config.train.sample_tokens, seed=0, stop=stop)
+    return (f"> {prompt[0]['content']}\n{answer}" if is_chat else prompt + answer).strip("\n")
+
+
+def save(run: Run, folder: RunFolder, clock: Clock, row: Row, is_hurried: bool) -> None:
+    """Weights, optimizer state and the step's number are all there is: the batches to come follow from the step."""
+    health = None  # the loss on a few rows, always the same, which tells later whether a blow-up had begun
+    if not is_hurried and not run.private:
+        rows = run.config.rows_at_once(run.world.size)
+        with inference(run):
+            health = evaluate(run.model, run.plan.tokenizer, run.plan.train, rows, 8, run.world)["loss"]
+        if not math.isfinite(health):
+            raise FloatingPointError(f"the loss is not finite after step {run.step}")
+    with clock.saving():
+        folder.save(run.step, run.model, run.optimizer, row | clock.totals(), health, run.step == decay_start(run))
+
+
+@contextmanager
+def saving_on_failure(run: Run, folder: RunFolder, clock: Clock) -> Iterator[None]:
+    """A step that fails does so before its update, so the steps before it are sound, and are saved."""
+    try:
+        yield
+    except Mistake:
+        if run.step > folder.step:
+            save(run, folder, clock, {}, is_hurried=True)
+        raise
+    except FloatingPointError as error:
+        if folder.step < run.step < run.plan.steps:
+            with suppress(FloatingPointError):  # unless the weights themselves have blown up
+                save(run, folder, clock, {}, is_hurried=False)
+        raise Mistake(f"{error}. {folder.way_back()}") from None
+
+
+# The steps that some techniques need.
+
+
+def sophia_step(run: Run, optimizer: Sophia, batch: Batch) -> Row:
+    """Sophia needs the loss's curvature, and estimates it every so often from labels that the model itself samples."""
+    if (batch.step - 1) % run.config.optim.hessian_every == 0:
+        with optimizer.estimating_hessian(batch.targets):
+            measure(run, batch, backward(run, batch, sample_labels=True))
+            update(run, grad_norm=0)  # in here, this moves the estimate and no weight
+    row = ordinary_step(run, batch)
+    if is_due(run, batch.step, run.config.train.log_every):
+        clipped, count = run.world.add_up(*optimizer.count_clipped())
+        row["clipped_share"] = clipped / count
+    return row
+
+
+def label_draws(run: Run, step: int, rows: list[int | None], length: int) -> np.ndarray:
+    """Random numbers that belong to (seed, step, row), and not to whichever rank computes the row."""
+    generators = (torch.Generator().manual_seed(seed_for(run.config.train.seed, step, row)) for row in rows)
+    return np.stack([torch.rand(length, generator=generator).numpy() for generator in generators])
+
+
+def private_batch(run: Run, private: PrivateGradient, step: int) -> Batch:
+    """Differential privacy (see privacy.py): nobody may know which examples a step drew, so no seed decides."""
+    drawn = sorted(private.sample(), key=lambda row: run.plan.train.count([row]))  # like lengths share a micro-batch
+    # Each example needs its own gradient. For LoRA's small matrices, one pass can give those of several.
+    size = (run.config.train.micro_batch_size or len(drawn) or 1) if run.config.has_lora else 1
+    parts: list[list[int | None]] = [[*drawn[start : start + size]] for start in range(0, len(drawn), size)]
+    return Batch(step, parts, tokens=0, targets=0)  # these counts would tell of the examples
+
+
+def private_step(run: Run, private: PrivateGradient, batch: Batch) -> Row:
+    """Nothing may couple the examples, so each one's loss is the mean over its own targets. No loss is logged."""
+    for rows in batch.parts:
+        inputs, targets = load_rows(run, rows)
+        weights = 1 / run.world.to_device((targets != IGNORE).sum(1))  # (rows,)
+        if run.config.has_lora:
+            private.add_batch(partial(summed_loss, run, inputs, targets), weights)
+        else:
+            private.add_example(summed_loss(run, inputs, targets) * weights[0])
+    private.finish()  # clipped, summed over the ranks, and with noise
+    update(run, measure(run, batch, torch.zeros((), device=run.world.device))["grad_norm"])
+    return {"epsilon": private.epsilon(batch.step, run.config.privacy.delta or 0)}
+
+
+# The command.
+
+
+def dry_run(config: Config) -> str:
+    """What the run would need. It reads the data if that is there, and needs no GPU and no hub model's weights."""
+    ranks = config.train.dry_run_ranks or int(os.environ.get("WORLD_SIZE", 1))
+    resolve(config, ranks)
+    device = hardware.choose_device() if config.train.device == "auto" else torch.device(config.train.device)
+    plan = plan_if_there_is_data(config)
+    model = empty_model(config, plan.shape if plan else shape_of(config, None), device)
+    return memory.dry_run_report(config, model, device, ranks, plan)
 
 
 def main() -> None:
     with clear_errors():
         config = parse(sys.argv[1:])
         if config.train.dry_run:
-            dry_run(config)
+            print(dry_run(config))
         else:
             train(config)
-
-
-# The steps that some techniques need.
-
-
-def choose_step(run: Run) -> Step:
-    if run.private:
-        return partial(private_step, run, run.private)
-    step: Step = partial(ordinary_step, run)
-    if run.config.optim.in_backward:
-        step = partial(in_backward_step, run, step_in_backward(run.optimizer))
-    if isinstance(run.optimizer, Sophia):
-        step = partial(sophia_step, run, run.optimizer, step)
-    return step
-
-
-def in_backward_step(run: Run, gradient_norms: list[Tensor], batch: Batch) -> dict[str, float]:
-    """The gradients never exist together, so this cannot be combined with clipping or with several micro-batches."""
-    gradient_norms.clear()
-    loss = backward(run, batch)  # hooks apply each gradient as it appears, and leave only its norm
-    return measure(run, batch, loss, torch.stack(gradient_norms).norm())
-
-
-def sophia_step(run: Run, optimizer: Sophia, step: Step, batch: Batch) -> dict[str, float]:
-    """Sophia needs the loss's curvature, and estimates it every so often from labels that the model itself samples."""
-    if (batch.step - 1) % run.config.optim.hessian_every == 0:
-        with optimizer.estimating_hessian(batch.targets):
-            backward(run, batch, sample_labels=True)
-            optimizer.step()  # in here, this moves the estimate and no weight
-            optimizer.zero_grad()
-    result = step(batch)
-    if is_due(run, batch.step, run.config.train.log_every):
-        clipped, count = run.world.add_up(*optimizer.count_clipped())
-        result["clipped_share"] = clipped / count
-    return result
-
-
-def label_draws(run: Run, step: int, rows: list[int | None], length: int) -> Tensor:
-    """Random numbers that belong to (seed, step, row), and not to whichever rank computes the row."""
-    generators = (torch.Generator().manual_seed(seed_for(run.config.train.seed, step, row)) for row in rows)
-    return torch.stack([torch.rand(length, generator=generator) for generator in generators])
-
-
-def private_batch(run: Run, private: PrivateGradient, step: int) -> Batch:
-    """Differential privacy (see privacy.py): nobody may know which examples a step drew, so no seed decides."""
-    data = run.train_data
-    drawn = sorted(private.sample(), key=lambda row: data.count([row]))  # like lengths share a micro-batch
-    # Each example needs its own gradient. For LoRA's small matrices, one pass can give those of several.
-    size = (run.config.train.micro_batch_size or len(drawn) or 1) if run.config.has_lora else 1
-    parts: list[list[int | None]] = [[*drawn[start : start + size]] for start in range(0, len(drawn), size)]
-    tokens, targets = run.world.add_up(*run.world.to_device(data.count(drawn)).float())
-    return Batch(step, parts, round(tokens), round(targets))
-
-
-def private_step(run: Run, private: PrivateGradient, batch: Batch) -> dict[str, float]:
-    """Nothing may couple the examples, so each one's loss is the mean over its own targets."""
-    total = torch.zeros((), device=run.world.device)
-    for rows in batch.parts:
-        part = load_rows(run, rows, batch.step)
-        weights = 1 / (part.targets.view(len(rows), -1) != IGNORE).sum(1)  # (rows,)
-        if run.config.has_lora:
-            total += private.add_batch(partial(summed_loss, run, part), weights)
-        else:
-            loss = summed_loss(run, part)
-            private.add_example(loss * weights[0])
-            total += loss.detach()
-    private.finish()
-    result = update(run, batch, total / max(1, batch.targets))
-    if not batch.targets:  # no example was drawn
-        del result["loss"]
-    return result | {"epsilon": private.epsilon(batch.step, run.config.privacy.delta)}
 
 
 if __name__ == "__main__":

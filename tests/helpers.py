@@ -21,8 +21,6 @@ import config
 import train
 from model import Llama, LlamaConfig
 from support.formats.model_folders import fill, open_weights
-from support.running.assemble import initialize
-from support.running.config_rules import resolve
 from support.running.metrics import read_metrics
 
 ROOT = Path(__file__).parent.parent
@@ -123,9 +121,9 @@ def column(rows, key="loss"):
 def set_up(data, settings=None, world=None):
     """A run that is ready for its first step."""
     parsed, world = config.parse(flags("unused", data, settings)), world or train.World(torch.device("cpu"))
-    resolve(parsed, world.size)
-    inputs = train.open_inputs(parsed)
-    initialize(ready := train.set_up(parsed, world, inputs), inputs)
+    train.resolve(parsed, world.size)
+    ready = train.set_up(parsed, world, train.make_plan(parsed))
+    train.give_first_weights(ready.model, parsed, ready.plan)
     return ready
 
 

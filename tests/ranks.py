@@ -4,6 +4,7 @@ import datetime
 import json
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import torch
 import torch.distributed as dist
@@ -12,6 +13,7 @@ import optim
 import train
 from data import IGNORE
 from privacy import PrivateGradient
+from support.running.messages import Mistake
 
 from helpers import run, set_up
 
@@ -28,7 +30,7 @@ def run_afresh(folder, data, settings):
 
 def uneven_targets(ready, counts):
     """Make the batch one row for each count, with only that many targets in it."""
-    whole = ready.train_data
+    whole = ready.plan.train
 
     class Uneven:
         def batch(self, rows):
@@ -37,13 +39,13 @@ def uneven_targets(ready, counts):
                 targets[i, 0 if row is None else counts[row] :] = IGNORE
             return inputs, targets
 
-    ready.train_data, world = Uneven(), ready.world
+    ready.plan.train, world = Uneven(), ready.world
     parts = train.micro_batches(range(len(counts)), ready.config.train.micro_batch_size, world.rank, world.size)
     return train.Batch(1, parts, 0, sum(counts))
 
 
 def gradients(out, data, settings, counts):
-    ready = set_up(data, settings, train.World.find("cpu"))
+    ready = set_up(data, settings, train.World(torch.device("cpu")))
     train.backward(ready, uneven_targets(ready, counts))
     whole = {name: p.grad.full_tensor() for name, p in ready.model.named_parameters()}
     if dist.get_rank() == 0:
@@ -51,8 +53,8 @@ def gradients(out, data, settings, counts):
 
 
 def hessian(out, data, settings):
-    ready = set_up(data, settings, train.World.find("cpu"))
-    train.choose_step(ready)(train.get_batch(ready, 1))
+    ready = set_up(data, settings, train.World(torch.device("cpu")))
+    train.take_step(ready, train.get_batch(ready, 1))
     whole = ready.optimizer.state[ready.model.lm_head.weight]["h"].full_tensor()
     if dist.get_rank() == 0:
         torch.save(whole, out)
@@ -75,9 +77,9 @@ def count_orthogonalized(out, data, settings):
             counts.append(len(x))
         return original(x)
 
-    ready = set_up(data, settings, train.World.find("cpu"))
+    ready = set_up(data, settings, train.World(torch.device("cpu")))
     optim.orthogonalize = counting
-    for step in range(1, ready.steps + 1):
+    for step in range(1, ready.plan.steps + 1):
         train.ordinary_step(ready, train.get_batch(ready, step))
     optim.orthogonalize = original
     run(out, data, settings)
@@ -90,6 +92,24 @@ def refusal(out, data, settings, changes_on_rank_1):
         run(out, data, settings | (changes_on_rank_1 if dist.get_rank() == 1 else {}))
     except (ValueError, OSError) as error:
         Path(f"{out}.{dist.get_rank()}").write_text(f"{getattr(error, 'rank', None)}: {error}")
+
+
+def file_changes_on_rank_1(out, data):
+    original = train.get_batch
+
+    def changed(rows):
+        raise Mistake("a.bin has changed")
+
+    def get_batch(run, step):
+        if step == 3 and run.world.rank == 1:
+            whole = run.plan.train
+            run.plan.train = SimpleNamespace(batch=lambda rows: changed(rows) if any(rows) else whole.batch(rows))
+            return train.Batch(step, [[1, 2, 3, 4]], 128, 128)
+        return original(run, step)
+
+    train.get_batch = get_batch
+    refusal(out, data, {}, {})
+    train.get_batch = original
 
 
 if __name__ == "__main__":

@@ -7,11 +7,12 @@ import pytest
 
 import config
 from support.running import checkpoint
-from support.running.run_folder import claim
+from support.running.run_folder import RunFolder
 
 from helpers import assert_same_weights, cli, column, flags, run, weights_of
 
 EVERY_2 = {"train.checkpoint_every": 2}
+CONSTANT = {"schedule.name": "constant"}  # which saves nothing before a decay
 
 
 def names(out_dir):
@@ -20,8 +21,8 @@ def names(out_dir):
 
 def test_the_newest_and_the_best_are_kept(tmp_path, text_file, monkeypatch):
     losses = iter([3.0, 1.0, 2.0, 4.0, 5.0])
-    monkeypatch.setattr("summary.validate", lambda _: {"val_loss": next(losses), "val_bpb": 0})
-    run(tmp_path, text_file, EVERY_2 | {"train.steps": 10})
+    monkeypatch.setattr("train.validate", lambda _: {"val_loss": next(losses), "val_bpb": 0})
+    run(tmp_path, text_file, EVERY_2 | CONSTANT | {"train.steps": 10})
     assert names(tmp_path) == ["step_4", "step_8", "step_10"]
     assert_same_weights(tmp_path / "checkpoints/best", tmp_path / "checkpoints/step_4")
     assert_same_weights(tmp_path / "model", tmp_path / "checkpoints/step_10")
@@ -102,20 +103,20 @@ def test_moved_data_and_a_new_rate_resume_with_a_note(tmp_path, text_file, capsy
 def test_a_finished_run_is_never_overwritten(tmp_path, text_file):
     run(tmp_path, text_file)
     files = {path: path.stat().st_mtime_ns for path in tmp_path.rglob("[!.]*.*")}
-    run(tmp_path, text_file, {"optim.lr": 1})
+    run(tmp_path, text_file, {"train.log_every": 5})
     assert files == {path: path.stat().st_mtime_ns for path in tmp_path.rglob("[!.]*.*")}
     assert len(run(tmp_path, text_file, {"train.steps": 8})) == 8
     assert_same_weights(tmp_path / "model_after_step_6", tmp_path / "checkpoints/step_6")
     shutil.rmtree(tmp_path / "checkpoints")
-    with pytest.raises(FileExistsError, match="finished run"):
+    with pytest.raises(ValueError, match="finished run"):
         run(tmp_path, text_file)
 
 
 def test_a_folder_in_use_or_with_someone_elses_files_is_refused(tmp_path, text_file):
-    with claim(config.parse(flags(tmp_path, text_file))), pytest.raises(OSError, match="another run is using"):
+    with RunFolder(config.parse(flags(tmp_path, text_file))), pytest.raises(ValueError, match="another run is using"):
         run(tmp_path, text_file)
     (tmp_path / "config.toml").write_text("# mine")
-    with pytest.raises(FileExistsError, match="not a run's"):
+    with pytest.raises(ValueError, match="not a run's"):
         run(tmp_path, text_file)
 
 

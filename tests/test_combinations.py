@@ -58,7 +58,7 @@ def settings_for(case, bases):
 def refusal(case):
     settings = settings_for(case, dict.fromkeys(SHAPES, "base"))
     try:
-        config.resolve(config.parse(flags("unused", "unused", settings)), LAYOUTS[case["ranks"]][0])
+        train.resolve(config.parse(flags("unused", "unused", settings)), LAYOUTS[case["ranks"]][0])
     except ValueError as error:
         return str(error)
 

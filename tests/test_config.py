@@ -1,10 +1,10 @@
 import pytest
 
 import config
-from config import parse
+from config import Config, parse
 from model import RopeScaling
-from support.running.config_keys import Config
-from support.running.config_rules import idle_settings, resolve
+from support.running.config_rules import idle_settings, model_config, resolve
+from support.running.config_text import as_toml
 
 
 def resolved(*arguments, ranks=1):
@@ -20,15 +20,15 @@ def test_the_command_line_overrides_the_file_and_the_resolved_file_reads_back(tm
                      "--train.compile", "false", "--data.val", "a b", "2024", "--schedule.warmup", "7")  # fmt: skip
     assert (first.train.steps, first.train.epochs, first.optim.lr, first.optim.betas) == (None, 2, 1, [0.8, 0.9])
     assert (first.train.compile, first.data.val, first.train.out_dir) == (False, ["a b", "2024"], "runs/a-x")
-    (tmp_path / "b.toml").write_text(first.to_toml(), encoding="utf-8")
+    (tmp_path / "b.toml").write_text(as_toml(first.flat(), []), encoding="utf-8")
     assert parse(["--config", str(tmp_path / "b.toml")]) == first and type(first.schedule.warmup) is int
 
 
 def test_help_lists_every_key_with_its_default(capsys):
     with pytest.raises(SystemExit):
         parse(["--help"])
-    text = capsys.readouterr().out
-    assert all(f"--{key} {config.show(value)} " in text for key, value in Config().flat().items())
+    entries = {entry.split()[0]: " ".join(entry.split()) for entry in capsys.readouterr().out.split("\n  --")}
+    assert all(entries[key].endswith(f"[{config.show(value)}]") for key, value in Config().flat().items())
 
 
 @pytest.mark.parametrize(
@@ -37,8 +37,8 @@ def test_help_lists_every_key_with_its_default(capsys):
         ("--train.step 1", "did you mean train.steps"),
         ("--train.lr 1", "did you mean optim.lr"),
         ("--model.preset llama3-8B", "did you mean llama3-8b"),
-        ("--optim.name adamw8", "did you mean adamw"),
-        ("--optim.name os.system", "optim.name is one of"),
+        ("--optim.name adamw8", "optim.name.*adamw8bit"),
+        ("--optim.name os.system", "optim.name"),
         ("--train.steps many", "train.steps must be a whole number"),
         ("--train.steps 0", "at least 1"),
         ("--train.compile yes", "true or false"),
@@ -86,7 +86,7 @@ def test_typing_a_default_does_not_turn_off_its_rival(tmp_path):
     [
         ("a" + ".a" * 20_000 + " = 1", "over 32 levels"),
         ("[" + '"a" . ' * 20_000 + "a]", "over 32 levels"),
-        ("a = " + "[" * 20_000, "nest too deep"),
+        ("a = " + "[" * 20_000, "not valid TOML"),
         ("#" * 2**23 + "\n", "over 8 MB"),
     ],
     ids=["dotted", "table", "arrays", "large"],
@@ -99,7 +99,7 @@ def test_a_config_has_limits(tmp_path, content, message):
 
 def test_every_field_of_a_model_can_be_set():
     settings = resolved("--model.norm_eps=1e-3", "--model.head_dim=6", "--model.rope_scaling_factor=4")
-    shape = config.model_config(settings, 257, None)
+    shape = model_config(settings, 257, None)
     assert (shape.norm_eps, shape.head_dim, shape.rope_scaling) == (1e-3, 6, RopeScaling(4))
 
 

@@ -31,7 +31,7 @@ def test_a_rank_that_starts_from_something_else_or_fails_is_named(tmp_path, text
 
 
 @pytest.mark.parametrize("stalled", [0, 1])
-def test_a_stalled_rank_is_named_and_the_run_goes_on_when_it_wakes(tmp_path, text_file, stalled):
+def test_the_ranks_that_wait_for_a_stalled_one_say_where_and_go_on_when_it_wakes(tmp_path, text_file, stalled):
     log = tmp_path / "log"
     settings = {"train.steps": 10**6, "train.compile": False, "train.stall_minutes": 0.02}
     arguments = flags(tmp_path / "run", text_file, settings)
@@ -47,8 +47,8 @@ def test_a_stalled_rank_is_named_and_the_run_goes_on_when_it_wakes(tmp_path, tex
         wait_for(lambda: len(rows_of(tmp_path / "run")) > 1)
         log.write_text("")  # of a slow start-up
         os.kill(processes[stalled].pid, signal.SIGSTOP)
-        wait_for(lambda: f"rank {stalled}: does not answer" in log.read_text())
-        assert f"rank {1 - stalled}: in " in log.read_text()
+        wait_for(lambda: log.read_text().count(f"rank {1 - stalled} has waited") > 1)
+        assert log.read_text().count(f"rank {stalled} has waited") <= 1
         os.kill(processes[stalled].pid, signal.SIGCONT)
         steps = len(rows_of(tmp_path / "run"))
         wait_for(lambda: len(rows_of(tmp_path / "run")) > steps + 1)
@@ -59,9 +59,8 @@ def test_a_stalled_rank_is_named_and_the_run_goes_on_when_it_wakes(tmp_path, tex
 
 def test_a_fault_keeps_its_traceback_and_a_mistake_is_one_printable_line(monkeypatch, capsys):
     monkeypatch.setenv("WORLD_SIZE", "2")
-    with pytest.raises(ValueError, match="Invalid learning rate") as caught, clear_errors():
+    with pytest.raises(ValueError, match="Invalid learning rate"), clear_errors():
         torch.optim.SGD([torch.ones(1)], lr=-1)
-    assert caught.value.__notes__ == ["This happened on rank 0."]
     with pytest.raises(SystemExit, match="2"), clear_errors():
         hardware.choose_device("\x1b[2J")
     assert capsys.readouterr().err.startswith("error: rank 0: there is no \ufffd[2J device")

@@ -101,7 +101,7 @@ def fuzz(exhaustive):
 
 def test_configs(tmp_path, fuzz):
     path = shutil.copy(ROOT / "configs/llama3-8b.toml", tmp_path / "a.toml")
-    fuzz([path], lambda: config.resolve(config.parse(["--config", str(path)]), 8), 200)
+    fuzz([path], lambda: train.resolve(config.parse(["--config", str(path)]), 8), 200)
 
 
 def test_odd_values_for_every_key(tmp_path, exhaustive):
@@ -110,7 +110,7 @@ def test_odd_values_for_every_key(tmp_path, exhaustive):
         (tmp_path / "a.toml").write_text(f"{key} = {json.dumps(value).replace('NaN', 'nan')}")
         try:
             parsed = config.parse(["--config", str(tmp_path / "a.toml"), "--data.train=x"])
-            config.resolve(parsed, 1)
+            train.resolve(parsed, 1)
             train.planned_shape(parsed)
         except (ValueError, OSError) as error:
             assert "\n" not in str(error) and str(error)

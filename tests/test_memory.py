@@ -7,29 +7,28 @@ import torch
 
 import config
 import train
-from loss import summed_cross_entropy
+from loss import training_loss
 from model import Places
 from support.running import memory
-from support.running.inputs import planned_shape
 
 from helpers import ROOT, flags, run, set_up
 
 
-def dry_run(capsys, *arguments):
-    train.dry_run(config.parse([*map(str, arguments)]))
-    found = re.findall(r"  (\w[\w, ]*?) +([\d,]+) MB", capsys.readouterr().out)
+def dry_run(*arguments):
+    report = train.dry_run(config.parse(["--train.dry_run=true", *map(str, arguments)]))
+    found = re.findall(r"  (\w[\w, ]*?) +([\d,]+) MB", report)
     return {name: int(size.replace(",", "")) for name, size in found}
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("configs/*.toml")), ids=lambda path: path.name)
-def test_every_shipped_config_has_a_dry_run(capsys, path):
+def test_every_shipped_config_has_a_dry_run(path):
     ranks = 64 if "64 GPUs" in path.read_text() else 8 if "torchrun" in path.read_text() else 1
-    sizes = dry_run(capsys, "--config", path, "--train.device=cuda", f"--train.dry_run_ranks={ranks}")
+    sizes = dry_run("--config", path, "--train.device=cuda", f"--train.dry_run_ranks={ranks}")
     assert sizes["weights"] < sizes["peak"] < (24 if "24 GB" in path.read_text() else 80) * 1024
 
 
-def test_llama_3_70b_on_64_ranks_takes_16_bytes_a_weight(capsys):
-    sizes = dry_run(capsys, "--data.train=x", "--model.preset=llama3-70b", "--train.dry_run_ranks=64")
+def test_llama_3_70b_on_64_ranks_takes_16_bytes_a_weight():
+    sizes = dry_run("--data.train=x", "--model.preset=llama3-70b", "--train.dry_run_ranks=64")
     share = 70_553_706_496 / 64 / 2**20
     assert [sizes[key] for key in ("weights", "gradients", "optimizer")] == pytest.approx(
         [4 * share, 4 * share, 8 * share], abs=1
@@ -39,11 +38,9 @@ def test_llama_3_70b_on_64_ranks_takes_16_bytes_a_weight(capsys):
 @pytest.mark.parametrize("name", ["adamw", "adamw8bit", "muon", "sophia", "torch.optim.SGD"])
 def test_the_estimate_of_the_state_is_what_a_step_allocates(text_file, name):
     ready = set_up(text_file, {"optim.name": name, "model.dim": 128})
-    train.choose_step(ready)(train.get_batch(ready, 1))
+    train.take_step(ready, train.get_batch(ready, 1))
     real = sum(t.nbytes for state in ready.optimizer.state.values() for t in state.values() if torch.is_tensor(t))
-    parts = memory.estimate(
-        ready.config, ready.model, ready.world.device, 1, lambda g: train.make_optimizer(ready.config, g)
-    )
+    parts = memory.estimate(ready.config, ready.model, ready.world.device, 1, False)
     assert parts["optimizer"] == pytest.approx(real, rel=0.01)
 
 
@@ -64,9 +61,10 @@ def test_the_estimate_of_activations_is_what_a_block_keeps(extra, is_compiled):
     settings.model.preset = "tiny"
     settings.lora.targets = list(config.PROJECTIONS)
     cpu = torch.device("cpu")
-    model = train.empty_model(settings, planned_shape(settings), cpu)
+    model = train.empty_model(settings, train.shape_of(settings, None), cpu)
     torch.compiler.reset()
-    train.wrap_blocks(model, False, partial(torch.compile, backend="aot_eager") if is_compiled else None, False)
+    settings.data.seq_len = 24
+    train.wrap_blocks(settings, model, is_compiled and partial(torch.compile, backend="aot_eager"), cpu, 1, False)
     block = model.to_empty(device=cpu).layers[0]
     kept = {}
 
@@ -81,12 +79,11 @@ def test_the_estimate_of_activations_is_what_a_block_keeps(extra, is_compiled):
     assert memory.kept_per_token(block, 2, cpu, is_compiled) == pytest.approx(sum(kept.values()) / 24, rel=0.02)
 
 
-def test_the_dry_run_needs_no_data_and_gives_the_work_and_the_disk(capsys):
+def test_the_dry_run_needs_no_data_and_gives_the_work_and_the_disk():
     arguments = "--model.preset=llama3-8b --data.seq_len=8192 --train.batch_size=128 --train.steps=1000"
-    train.dry_run(
+    report = train.dry_run(
         config.parse([*arguments.split(), "--train.dry_run=true", "--train.dry_run_ranks=8", "--train.device=cuda"])
     )
-    report = capsys.readouterr().out
     tokens = 1000 * 128 * 8192
     flops = tokens * (6 * (8_030_261_248 - 128256 * 4096 - 65 * 4096) + 12 * 32 * 4096 * 8192)
     assert f"{tokens:,} tokens: {flops:.3g} FLOPs" in report and f"{12 * 8_030_261_248 / 2**30:.2f} GB" in report
@@ -100,16 +97,25 @@ def test_a_model_that_cannot_fit_is_refused_from_its_shapes(tmp_path, text_file,
     assert not (tmp_path / "run").exists()
 
 
-def test_a_doubtful_fit_is_warned_of_and_a_disk_without_room_for_one_checkpoint_is_refused(
+def test_the_dry_run_reads_the_data_that_it_is_given_and_says_whether_the_job_fits(tmp_path):
+    (tmp_path / "a.txt").write_text("a" * 64_000)
+    arguments = ["--data.train", str(tmp_path / "a.txt"), "--data.val_fraction=0", "--train.dry_run=true"]
+    report = train.dry_run(config.parse([*arguments, "--data.seq_len=100", "--train.batch_size=10"]))
+    assert "64,001 tokens" in report and "65 steps" in report and "It fits" in report
+    report = train.dry_run(config.parse(["--config=llama3-8b", "--train.device=cuda", "--train.dry_run_gb=80"]))
+    assert re.search(r"does NOT fit in the 80.0 GB.*activation_checkpointing true.*more GPUs", report, re.DOTALL)
+
+
+def test_a_doubtful_fit_is_noted_and_a_disk_without_room_for_one_checkpoint_is_refused(
     tmp_path, text_file, monkeypatch, capsys
 ):
-    monkeypatch.setattr("hardware.total_memory", lambda _: 2**22)
+    monkeypatch.setattr("support.running.hardware.total_memory", lambda _: 2**22)
     monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=10**6))
     run(tmp_path / "a", text_file, {"train.checkpoint_every": 2})
     said = capsys.readouterr().err
-    assert "warning: a step may need" in said and "With up to 4 more of them" in said
+    assert "note: a step may need" in said and "may keep 5 of them" in said
     monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=10**5))
-    with pytest.raises(OSError, match="a checkpoint takes"):
+    with pytest.raises(ValueError, match="a checkpoint takes"):
         run(tmp_path / "b", text_file)
 
 
@@ -117,10 +123,11 @@ def test_a_doubtful_fit_is_warned_of_and_a_disk_without_room_for_one_checkpoint_
 def test_the_branches_that_only_a_gpu_takes_compile_in_one_graph(extra):
     """The meta device takes them too, with shapes and no values."""
     settings = config.parse(f"--data.train=x --model.n_layers=1 --train.dtype=mixed {extra}".split())
-    config.resolve(settings, 1)
-    model = train.empty_model(settings, planned_shape(settings), torch.device("cuda"))
+    train.resolve(settings, 1)
+    model = train.empty_model(settings, train.shape_of(settings, None), torch.device("cuda"))
     torch.compiler.reset()
-    train.wrap_blocks(model, False, partial(torch.compile, backend="aot_eager", fullgraph=True), False)
+    compiler = partial(torch.compile, backend="aot_eager", fullgraph=True)
+    train.wrap_blocks(settings, model, compiler, torch.device("cuda"), 1, False)
     tokens = torch.zeros(2, 21, dtype=torch.long, device="meta")
-    model(tokens, head=partial(summed_cross_entropy, targets=tokens)).backward()
+    training_loss(model.hidden(tokens), model.head_weight, tokens, model.logits).backward()
     assert all(p.grad.shape == p.shape for p in model.parameters())

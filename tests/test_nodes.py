@@ -19,7 +19,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 import config
 import train
 from convert_weights import load_model
-from support.reading.corpus import load_corpus
+from data import load_corpus
 from support.running.inputs import Inputs, planned_shape
 from tokenizer import load_tokenizer
 
@@ -67,7 +67,7 @@ def test_a_step_of_a_big_config_traces_on_fake_tensors(tmp_path, monkeypatch, na
     tokenizer, world = load_tokenizer("bytes"), train.World(torch.device("cpu"), 0, ranks)
     corpus = load_corpus([str(tmp_path / "ids.jsonl")], tokenizer, 8192)
     settings = config.parse(["--config", name, f"--train.batch_size={ranks}", "--train.compile=false"])
-    config.resolve(settings, ranks)
+    train.resolve(settings, ranks)
     # Fake tensors have no values, so take the branches of a GPU, which never look at any, and make up the sums.
     monkeypatch.setattr(FakeTensor, "is_cpu", False, raising=False)
     monkeypatch.setattr("loss.LOGITS_PER_CHUNK", {"cpu": 2**28})
@@ -80,7 +80,7 @@ def test_a_step_of_a_big_config_traces_on_fake_tensors(tmp_path, monkeypatch, na
         monkeypatch.setattr(device_mesh, "init_device_mesh", lambda *_, **__: mesh)
         with FakeTensorMode(allow_non_fake_inputs=True):
             ready = train.set_up(settings, world, inputs)
-            train.choose_step(ready)(train.get_batch(ready, 1))
+            train.take_step(ready, train.get_batch(ready, 1))
     finally:
         dist.destroy_process_group()
     parameters = list(ready.model.parameters())

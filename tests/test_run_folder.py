@@ -10,6 +10,7 @@ import pytest
 import config
 import train
 from support.running import checkpoint
+from support.running.config_text import as_toml
 
 from helpers import (
     FROM_INIT,
@@ -55,16 +56,15 @@ def test_a_run_stops_in_time_with_its_checkpoint_and_goes_on(tmp_path, text_file
         clock[0] += 10
         return get_batch(*arguments)
 
-    monkeypatch.setattr("progress.time.monotonic", lambda: clock[0])
+    monkeypatch.setattr("time.monotonic", lambda: clock[0])
     monkeypatch.setattr(train, "get_batch", take_ten_seconds)
-    monkeypatch.setattr(train.World, "find", lambda _: train.World(train.torch.device("cpu"), started=clock[0]))
-    arguments = flags(tmp_path, text_file, {"train.steps": 8, "train.max_minutes": 1})
+    arguments = flags(tmp_path, text_file, {"train.steps": 8, "train.max_minutes": 1, "schedule.name": "constant"})
     assert train.train(config.parse(arguments)) == tmp_path / "checkpoints/step_5" and clock[0] < 60
     assert train.train(config.parse(arguments)) == tmp_path / "model"
 
 
 def test_milestones_stay_also_when_a_resume_forgets_to_ask(tmp_path, text_file):
-    settings = {"train.steps": 14, "train.checkpoint_every": 1, "optim.lr": 0.01}
+    settings = {"train.steps": 14, "train.checkpoint_every": 1, "optim.lr": 0.01, "schedule.name": "constant"}
     run(tmp_path, text_file, settings | {"train.keep_every": 2, "train.keep_checkpoints": 3}, stop_after=9)
     assert steps_in(tmp_path) == [2, 4, 6, 7, 8, 9]
     run(tmp_path, text_file, settings)
@@ -118,7 +118,7 @@ def test_after_a_blow_up_the_command_in_the_message_goes_back(tmp_path, text_fil
     settings = {"train.checkpoint_every": 1, "train.keep_checkpoints": 1, "data.val_fraction": val_fraction}
     settings |= {"schedule.name": "constant", "train.steps": 30}
     run(tmp_path / "run", text_file, settings, stop_after=8)
-    with pytest.raises(FloatingPointError, match="not finite") as caught:
+    with pytest.raises(ValueError, match="not finite") as caught:
         run(tmp_path / "run", text_file, settings | {"optim.lr": 1e4})
     assert steps_in(tmp_path / "run")[-1] > 8  # blown up, and still finite
     result = type_in(str(caught.value).splitlines()[-1] + " --train.checkpoint_every 0")
@@ -127,22 +127,30 @@ def test_after_a_blow_up_the_command_in_the_message_goes_back(tmp_path, text_fil
 
 def test_best_compares_only_losses_on_the_same_rows(tmp_path, text_file, monkeypatch):
     losses = iter([1.0, 5.0, 4.0])
-    monkeypatch.setattr("summary.validate", lambda _: {"val_loss": next(losses), "val_bpb": 0})
-    run(tmp_path, text_file, {"train.steps": 2})
-    run(tmp_path, text_file, {"train.checkpoint_every": 2, "train.eval_rows": 3})
+    monkeypatch.setattr("train.validate", lambda _: {"val_loss": next(losses), "val_bpb": 0})
+    run(tmp_path, text_file, {"train.steps": 2, "schedule.name": "constant"})
+    run(tmp_path, text_file, {"train.checkpoint_every": 2, "train.eval_rows": 3, "schedule.name": "constant"})
     assert (tmp_path / "checkpoints/best").resolve().name == "step_6" and steps_in(tmp_path) == [2, 4, 6]
 
 
-def test_a_run_says_what_other_settings_and_another_length_do_to_it(tmp_path, text_file, capsys):
+def test_a_finished_run_is_not_passed_off_as_the_result_of_other_settings(tmp_path, text_file):
     run(tmp_path / "a", text_file)
-    run(tmp_path / "a", text_file, {"optim.lr": 0.5})
-    assert "not applied: optim.lr = 0.5" in capsys.readouterr().err
-    run(tmp_path / "a", text_file, {"train.steps": 20})
-    assert re.search("learning rate jumps from 0.001 to 0.003.*train.resume_from", capsys.readouterr().err)
+    with pytest.raises(ValueError, match="has finished, and optim.lr was 0.003 and is now 0.5"):
+        run(tmp_path / "a", text_file, {"optim.lr": 0.5})
     run(tmp_path / "b", text_file, stop_after=3)
-    run(tmp_path / "b", text_file, {"train.steps": 2})
-    (line,) = re.findall("without the decay.* branch: (.*)", capsys.readouterr().err)
-    assert type_in(line).exists()
+    with pytest.raises(ValueError, match="cannot end at 2") as caught:
+        run(tmp_path / "b", text_file, {"train.steps": 2})
+    assert rows_of(type_in(str(caught.value).splitlines()[-1]).parent)[-1]["step"] == 4
+
+
+def test_the_checkpoint_before_the_decay_stays_and_extends_a_run_as_if_it_had_been_longer(tmp_path, text_file, capsys):
+    settings = {"train.steps": 12, "schedule.decay": 5, "train.checkpoint_every": 2}
+    run(tmp_path / "a", text_file, settings)
+    assert steps_in(tmp_path / "a") == [7, 10, 12]
+    run(tmp_path / "a", text_file, settings | {"train.steps": 14})
+    (line,) = re.findall(r"before the decay:\n(.*)", capsys.readouterr().err)
+    longer = run(tmp_path / "longer", text_file, settings | {"train.steps": 14})
+    assert column(rows_of(type_in(line).parent)) == column(longer)
 
 
 def test_another_starting_point_is_refused(tmp_path):
@@ -154,7 +162,7 @@ def test_another_starting_point_is_refused(tmp_path):
     run(tmp_path / "second", data, settings, stop_after=1)
     with pytest.raises(ValueError, match="the adapter to start from has changed"):
         run(tmp_path / "second", data, settings | {"lora.init": tmp_path / "first"})
-    assert len(run(tmp_path / "second", data, settings | {"train.dtype": "mixed"})) == 2  # as on a GPU
+    assert len(column(run(tmp_path / "second", data, settings | {"train.dtype": "mixed"}))) == 2  # as on a GPU
 
 
 def test_the_config_in_a_copied_folder_trains_the_copy(tmp_path, text_file):
@@ -170,7 +178,7 @@ def test_the_commands_of_the_how_do_i_table_run(tmp_path, monkeypatch):
     (tmp_path / "new/a.txt").write_text(SAMPLE_TEXT[:9000], encoding="utf-8")
     (tmp_path / "old.txt").write_text(SAMPLE_TEXT[9000:18000], encoding="utf-8")
     small = config.parse(flags("runs/a", "old.txt", {"train.steps": None, "data.seq_len": 4, "train.batch_size": 1}))
-    (tmp_path / "a.toml").write_text(small.to_toml().partition("\n")[2])
+    (tmp_path / "a.toml").write_text(as_toml(small.flat(), []).partition("\n")[2])
     page = (ROOT / "docs/training.md").read_text(encoding="utf-8")
     lines = re.findall(r"`(python train\.py [^`]*)`", page.partition("## How do I")[2].partition("\n## ")[0])
     assert len(lines) >= 7

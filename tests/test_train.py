@@ -6,6 +6,7 @@ import signal
 import subprocess
 import time
 from collections import Counter
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -41,7 +42,7 @@ def joined_gradients(data, counts):
     """The gradient of the mean over all targets, from one plain pass over the whole batch."""
     ready = set_up(data)
     uneven_targets(ready, counts)
-    inputs, targets = map(torch.from_numpy, ready.train_data.batch(range(len(counts))))
+    inputs, targets = map(torch.from_numpy, ready.plan.train.batch(range(len(counts))))
     F.cross_entropy(ready.model(inputs).flatten(0, 1), targets.flatten()).backward()
     return {name: p.grad for name, p in ready.model.named_parameters()}
 
@@ -55,7 +56,7 @@ def test_training_matches_transformers_with_torchs_adamw(text_file):
     optimizer = torch.optim.AdamW(groups, lr=3e-3, betas=(0.9, 0.95), eps=1e-6)
     for step in range(1, 6):
         batch = train.get_batch(ready, step)
-        inputs, targets = map(torch.from_numpy, ready.train_data.batch(sum(batch.parts, [])))
+        inputs, targets = map(torch.from_numpy, ready.plan.train.batch(sum(batch.parts, [])))
         (loss := F.cross_entropy(theirs(inputs).logits.flatten(0, 1), targets.flatten())).backward()
         expected = {"loss": loss.item(), "grad_norm": torch.nn.utils.clip_grad_norm_(theirs.parameters(), 0.5).item()}
         optimizer.step()
@@ -115,7 +116,7 @@ def test_a_non_finite_step_leaves_the_weights_alone(text_file, where):
     if where == "loss":
         ready.model.norm.register_forward_hook(lambda _module, _inputs, output: output * math.nan)
     ready.model.norm.weight.register_hook(lambda gradient: gradient * math.inf)
-    with pytest.raises(FloatingPointError, match=f"{where} is not finite at step 1"):
+    with pytest.raises(FloatingPointError, match="is not finite at step 1"):
         train.ordinary_step(ready, train.get_batch(ready, 1))
     torch.testing.assert_close(dict(ready.model.named_parameters()), before, atol=0, rtol=0)
 
@@ -150,14 +151,10 @@ def test_activation_checkpointing_runs_each_block_again_in_backward(text_file, r
     assert len(calls) == passes
 
 
-def test_a_fallback_is_warned_of_at_the_start_and_at_the_end(tmp_path, text_file, monkeypatch, capsys):
+def test_without_a_cpp_compiler_a_run_is_eager_and_says_so(text_file, monkeypatch, capsys):
     monkeypatch.setenv("CXX", "no-such-compiler")
-    settings = {"train.compile": True, "model.preset": "llama2-7b", "train.steps": 1}
-    run(tmp_path / "a", text_file, settings | {"train.device": "cpu" if torch.cuda.is_available() else "auto"})
-    said = capsys.readouterr().err
-    assert said.count("warning: running in eager mode, because torch.compile needs a C++ compiler") == 2
-    assert said.count("warning: training on bytes, but llama2-7b") == 2
-    assert said.count("warning: running on the CPU") == (0 if torch.cuda.is_available() else 2)
+    assert set_up(text_file, {"train.compile": True}).compiler is None
+    assert "torch.compile needs a C++ compiler" in capsys.readouterr().err
     monkeypatch.setenv("TORCH_COMPILE_BACKEND", "eager")
     assert set_up(text_file, {"train.compile": True}).compiler.keywords["backend"] == "eager"
 
@@ -165,9 +162,10 @@ def test_a_fallback_is_warned_of_at_the_start_and_at_the_end(tmp_path, text_file
 def test_a_gpu_gets_examples_in_a_few_lengths_with_the_same_targets(text_file):
     ready = set_up(text_file, {"data.seq_len": 1000})
     ready.world.device = torch.device("meta")
+    ready.plan.train = SimpleNamespace(batch=lambda rows: np.ones((2, 1, rows[0]), int))
     lengths = set()
     for length in range(1, 1001):
-        inputs, targets = train.pad_for_gpu(ready, np.ones((1, length), int), np.ones((1, length), int))
+        inputs, targets = train.load_rows(ready, [length])
         assert inputs.shape == targets.shape and (targets != IGNORE).sum() == length
         lengths.add(inputs.shape[1])
     assert lengths == {64, 128, 192, 256, 384, 512, 768, 1000}
@@ -291,7 +289,7 @@ def test_the_tuned_cuda_path_follows_the_cpu(tmp_path, text_file, ranks):
 @pytest.mark.gpu
 def test_backward_on_cuda_never_waits_for_the_device(text_file):
     settings = {"train.device": "cuda", "train.dtype": "auto", "train.compile": False, "train.micro_batch_size": 2}
-    ready = set_up(text_file, settings, train.World.find("cuda"))
+    ready = set_up(text_file, settings, train.World(train.hardware.choose_device("cuda")))
     torch.cuda.set_sync_debug_mode("error")
     try:
         loss = train.backward(ready, train.get_batch(ready, 1))

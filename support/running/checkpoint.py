@@ -10,7 +10,6 @@ import os
 import pickle
 import re
 import shutil
-import sys
 import warnings
 import zlib
 from collections.abc import Iterator
@@ -28,7 +27,7 @@ from torch.optim import Optimizer
 from optim import create_state, local, sharded_like
 from quant import plain_tensors
 from support.running.coordination import on_first_rank, patient_group, together
-from support.running.messages import Mistake
+from support.running.messages import Mistake, say
 
 VERSION = 1
 MANIFEST = "checkpoint.json"
@@ -116,20 +115,24 @@ def training_state(model: nn.Module, optimizer: Optimizer) -> dict[str, Tensor]:
     return state
 
 
+def step_of(folder: Path) -> int:
+    return int(folder.name.rpartition("_")[2].rstrip("+"))
+
+
 def find_all(run: Path) -> list[Path]:
     """A run's checkpoints, oldest first."""
     folders = [path for path in run.glob("checkpoints/step_*") if re.fullmatch(r"step_\d+", path.name)]
-    return sorted(folders, key=lambda path: int(path.name[5:]))
+    return sorted(folders, key=step_of)
 
 
-def save(run: Path, state: dict[str, Tensor], info: dict[str, Any], files: dict[str, bytes], keep: int) -> None:
-    """`info` holds the step, and a val_loss if there is one. Then `_prune` deletes what need not stay."""
-    folder = run / "checkpoints" / f"step_{info['step']}"
-    partial = run / "checkpoints" / ".partial"
+def save(folder: Path, state: dict[str, Tensor], info: dict[str, Any], files: dict[str, bytes]) -> None:
+    """`state` is from `training_state`, `info` goes into the manifest, and `files` make the folder a model."""
+    partial = folder.with_name(".partial")
 
     def begin() -> None:
         shutil.rmtree(partial, ignore_errors=True)
-        partial.mkdir(parents=True)
+        folder.parent.mkdir(exist_ok=True)  # but never the run's own folder, if that has vanished
+        partial.mkdir()
         for name, content in files.items():
             (partial / name).write_bytes(content)
 
@@ -148,15 +151,10 @@ def save(run: Path, state: dict[str, Tensor], info: dict[str, Any], files: dict[
         shares = together(lambda rank, ranks: _checksums(names[rank::ranks]))
         on_first_rank(lambda: finish(shares))
     except OSError as error:
-        free = shutil.disk_usage(run).free / 2**20
         on_first_rank(lambda: shutil.rmtree(partial, ignore_errors=True))
-        failure = OSError(
-            f"could not save {folder}: {error} ({free:,.0f} MB were free). Earlier checkpoints are whole: "
-            "make room, and run the same command again"
-        )
+        failure = OSError(f"could not save {folder}: {error}. Earlier checkpoints are whole; the same command goes on")
         vars(failure).update(vars(error))  # with the rank that it came from
         raise failure from None
-    on_first_rank(lambda: _prune(run, keep))
 
 
 def manifests(run: Path) -> dict[Path, dict[str, Any]]:
@@ -166,65 +164,6 @@ def manifests(run: Path) -> dict[Path, dict[str, Any]]:
         with suppress(OSError, ValueError):
             found[folder] = read_manifest(folder)
     return found
-
-
-def last_healthy(infos: dict[Path, dict[str, Any]]) -> Path | None:
-    """The newest checkpoint from before any blow-up: its loss, taken as it was saved, is near the lowest so far."""
-    scores = {folder: info.get("health", info.get("val_loss")) for folder, info in _comparable(infos).items()}
-    losses = {folder: loss for folder, loss in scores.items() if loss is not None}
-    healthy = [folder for folder, loss in losses.items() if loss <= 1.2 * min(losses.values()) + 0.2]
-    return healthy[-1] if healthy else None
-
-
-def _comparable(infos: dict[Path, dict[str, Any]]) -> dict[Path, dict[str, Any]]:
-    """Those that were scored on the same rows as the newest one."""
-
-    def rows(info: dict[str, Any], by_content: bool) -> Any:
-        if by_content:
-            return info["validation"]
-        return [info.get("settings", {}).get(key) for key in ("data.val", "data.val_fraction", "train.eval_rows")]
-
-    newest = next(reversed(infos.values()), {})
-    same = {}
-    for folder, info in infos.items():
-        by_content = "validation" in info and "validation" in newest
-        if rows(info, by_content) == rows(newest, by_content):
-            same[folder] = info
-    return same
-
-
-def _best(infos: dict[Path, dict[str, Any]]) -> Path | None:
-    scored = [folder for folder, info in _comparable(infos).items() if info.get("val_loss") is not None]
-    return min(scored, key=lambda folder: infos[folder]["val_loss"], default=None)
-
-
-def _prune(run: Path, keep: int) -> None:
-    """Keep the newest `keep`, the last healthy one, the best on each validation set, and all that were promised."""
-    folders = find_all(run)
-    infos = manifests(run)
-    kept: set[Path | None] = {*folders[-keep:], last_healthy(infos)}
-    rest = infos
-    while rest:
-        kept.add(_best(rest))
-        done = _comparable(rest)
-        rest = {folder: info for folder, info in rest.items() if folder not in done}
-    all_settings = [info.get("settings", {}) for info in infos.values()]
-    for (folder, info), settings in zip(infos.items(), all_settings, strict=True):
-        periods = [then.get("train.keep_every") for then in (settings, all_settings[-1])]
-        is_milestone = any(info["step"] % period == 0 for period in periods if period)
-        # A resume that forgets to repeat a setting must not delete what that setting kept.
-        if is_milestone or settings.get("train.keep_checkpoints", 0) > keep:
-            kept.add(folder)
-
-    link = run / "checkpoints" / "best"
-    best = _best(infos)
-    with suppress(OSError):  # some file systems have no links
-        if best:
-            link.unlink(missing_ok=True)
-            link.symlink_to(best.name)
-    for folder in folders:
-        if folder not in kept:  # hide it first, so that no half-deleted checkpoint is ever in sight
-            shutil.rmtree(folder.rename(folder.with_name(".partial")))
 
 
 class Damaged(Mistake):
@@ -270,7 +209,7 @@ def find_newest(run: Path, on_all_ranks: bool = False) -> tuple[Path, dict[str, 
         except Damaged as error:
             if folder == folders[0]:
                 raise Damaged(f"{error}, and there is no earlier checkpoint to fall back on") from None
-            print(f"warning: {error}; trying the one before it", file=sys.stderr)
+            say(f"warning: {error}; trying the one before it")
     return None
 
 

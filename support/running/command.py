@@ -2,7 +2,6 @@
 
 import importlib
 import sys
-from pathlib import Path
 
 COMMANDS = {
     "train": "train",
@@ -23,12 +22,7 @@ def main() -> None:
         print(f"error: there is no command {name!r}\n{usage}", file=sys.stderr)
         sys.exit(2)
     sys.argv[:2] = [f"flatllama {name}"]
-    folder = Path(__file__).parent
-    if (folder / "__init__.py").exists():
-        importlib.import_module(f"flatllama.{COMMANDS[name]}").main()
-    else:  # a checkout, whose files import each other by their plain names
-        sys.path.insert(0, str(folder))
-        importlib.import_module(COMMANDS[name]).main()
+    importlib.import_module(f"flatllama.{COMMANDS[name]}").main()
 
 
 if __name__ == "__main__":

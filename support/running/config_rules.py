@@ -1,15 +1,16 @@
 """What follows from a run's settings: the defaults that depend on other keys, what is refused, and what is idle."""
 
 import math
-import re
 from dataclasses import asdict, replace
 from typing import Any
 
+import torch
+
+from config import PROJECTIONS, ROPE_PREFIX, Config
 from model import PRESETS, ModelConfig, RopeScaling
-from optim import added_classes, in_steps, optimizer_class, takes
+from optim import added_classes, build_optimizer, in_steps, optimizer_class, parameter_groups, takes
 from quant import MATMULS
-from support.running.config_keys import KEYS, OPTIMIZERS, PROJECTIONS, ROPE_PREFIX, Config, PrivacySettings, nearest
-from support.running.messages import Mistake
+from support.running.messages import Mistake, as_mistake, require
 
 USUAL_OPTIONS: dict[str, Any] = {"betas": [0.9, 0.95], "eps": 1e-8, "momentum": 0.95, "rho": 0.04}
 
@@ -18,22 +19,36 @@ def resolve(config: Config, ranks: int) -> None:
     """Fill in the defaults that depend on other keys, then refuse what cannot work, before any work is done."""
     _fill_defaults(config)
     _check_values(config, ranks)
-    present = features(config, ranks)
+    present = _features(config, ranks)
     for first, second, reason in REFUSED:
         if first in present and second in present:
             raise Mistake(f"{first} cannot be combined with {second}: {reason}")
+    make_optimizer(config, parameter_groups(torch.nn.Linear(1, 1), config.optim.weight_decay))
+    for package, is_wanted in (("tensorboard", config.train.tensorboard), ("wandb", config.train.wandb_project)):
+        if is_wanted:
+            require(package)
+
+
+def make_optimizer(config: Config, groups: list[dict[str, Any]], compiler: Any = None) -> torch.optim.Optimizer:
+    settings = config.optim
+    options = {name: getattr(settings, name) for name in ("lr", *USUAL_OPTIONS)}
+    options["betas"] = tuple(settings.betas) if settings.betas else None
+    with as_mistake("optim.name"):
+        return build_optimizer(settings.name, groups, config.train.seed, compiler, **options)
 
 
 def _fill_defaults(config: Config) -> None:
     lora = config.lora
     optim = config.optim
+    if optim.lr is None:  # the rate that suits a new model would wreck a trained one. An adapter starts from nothing
+        optim.lr = 2e-4 if config.has_lora else 2e-5 if config.model.init else 1e-3
     if lora.rank and not lora.init:
         lora.alpha = lora.alpha or 2.0 * lora.rank
         lora.targets = lora.targets or list(PROJECTIONS)
     if config.has_lora and config.quant.mode == "int8_weights" and config.quant.matmuls is None:
         config.quant.matmuls = []  # a pretrained model's activations have outliers, and its frozen weights gain little
-    if config.data.val_fraction is None:
-        config.data.val_fraction = 0.0 if config.data.val or config.privacy.is_on else 0.05
+    if config.data.val_fraction is None and (config.data.val or config.privacy.is_on):
+        config.data.val_fraction = 0.0
     config.data.hold_out = config.data.hold_out or "each_file"
     if optim.clip is None:
         optim.clip = 0.0 if optim.in_backward or config.privacy.is_on else 1.0
@@ -54,17 +69,11 @@ def _check_values(config: Config, ranks: int) -> None:
     train = config.train
     optim = config.optim
     quant = config.quant
-    names = [*OPTIMIZERS, *added_classes()]
-    if optim.name not in names and not re.fullmatch(r"(torch|bitsandbytes)\.optim\.[A-Z]\w*", optim.name):
-        known = KEYS["optim.name"].metadata["help"]
-        raise Mistake(f"optim.name is one of {known}, not {optim.name!r}{nearest(optim.name, names)}")
+    has_privacy_keys = config.privacy.delta not in (None, 1e-5) or config.privacy.clip != 1
     lengths = [f"train.{name}" for name in ("steps", "epochs", "tokens") if getattr(train, name)]
     unknown_targets = [name for name in config.lora.targets or () if name not in PROJECTIONS]
     for is_wrong, message in (
-        (
-            not data.train and not train.dry_run,
-            "there is nothing to train on: set data.train to a file, a folder or a glob",
-        ),
+        (not data.train and not train.dry_run, "there is nothing to train on: set data.train to files or folders"),
         (len(lengths) > 1, f"set {' or '.join(lengths[:2])}, not both"),
         (data.val and data.val_fraction, "set data.val or data.val_fraction, not both"),
         (quant.matmuls is not None and quant.mode == "none", "quant.matmuls has no effect without a quant.mode"),
@@ -74,19 +83,16 @@ def _check_values(config: Config, ranks: int) -> None:
         (data.raw and data.prompt_field, "data.raw reads no fields; remove data.prompt_field"),
         (config.has_lora and not config.model.init, "LoRA adapts a trained model; set model.init"),
         (unknown_targets, f"lora.targets are among {', '.join(PROJECTIONS)}, not {', '.join(unknown_targets)}"),
-        (
-            not config.privacy.is_on and config.privacy != PrivacySettings(),
-            "privacy is off until privacy.epsilon is set",
-        ),
+        (has_privacy_keys and not config.privacy.is_on, "privacy is off until privacy.epsilon is set"),
         (optim.betas and len(optim.betas) not in (2, 3), "optim.betas must be two numbers, or three for AdEMAMix"),
-        (config.schedule.final_lr > optim.lr, "schedule.final_lr is above optim.lr; lower it"),
+        (config.schedule.final_lr > (optim.lr or 0), f"schedule.final_lr is above optim.lr, which is {optim.lr}"),
         (ranks % (train.shard_size or 1), f"train.shard_size must divide the number of ranks, which is {ranks}"),
     ):
         if is_wrong:
             raise Mistake(message)
 
 
-def features(config: Config, ranks: int) -> set[str]:
+def _features(config: Config, ranks: int) -> set[str]:
     train = config.train
     optim = config.optim
     flags = {
@@ -112,11 +118,7 @@ def features(config: Config, ranks: int) -> set[str]:
 
 
 REFUSED = [
-    (
-        "optim.in_backward",
-        "gradient accumulation",
-        "a gradient is applied and freed at once, so none can add up. Set train.micro_batch_size = 0",
-    ),
+    ("optim.in_backward", "gradient accumulation", "each gradient is applied at once. Set train.micro_batch_size = 0"),
     ("optim.in_backward", "optim.clip", "the gradients are gone before their global norm is known. Set optim.clip = 0"),
     ("bitsandbytes", "sharding", "its optimizers cannot step FSDP's tensors. Use optim.name = adamw8bit"),
     ("LoRA", "bitnet", "a float adapter cannot be merged into ternary weights. Train all the weights"),
@@ -145,7 +147,7 @@ def idle_settings(config: Config, steps: int, has_validation: bool) -> list[str]
         ("schedule.final_lr", schedule.name == "constant", "a constant schedule does not decay"),
         ("lora.alpha lora.dropout lora.targets", not config.has_lora, "lora.rank is 0"),
         ("train.output_init", config.model.init, "the weights come from model.init"),
-        ("train.dry_run_ranks", not config.train.dry_run, "this is no dry run"),
+        ("train.dry_run_ranks train.dry_run_gb", not config.train.dry_run, "this is no dry run"),
         ("train.sample_prompt train.sample_every", not config.train.sample_tokens, "train.sample_tokens is 0"),
         ("train.eval_every train.eval_rows", not has_validation, "there is no validation set"),
         ("train.keep_every", config.train.keep_every > steps, f"the run has only {steps} steps"),
@@ -180,11 +182,12 @@ def model_config(config: Config, tokens: int, initial: ModelConfig | None) -> Mo
         derived = {"dim": ["ffn_dim", "head_dim"], "n_heads": ["n_kv_heads", "head_dim"]}  # 0 derives them afresh
         changes = {name: 0 for changed in changes for name in derived.get(changed, [])} | changes
         if not shape.vocab_size:
-            changes = {"vocab_size": tokens, "max_seq_len": config.data.seq_len} | changes
-    shape = replace(shape, **{name: value for name, value in changes.items() if name in vars(shape)})
+            changes = {"vocab_size": tokens, "max_seq_len": config.data.seq_len or shape.max_seq_len} | changes
+    with as_mistake("[model]"):
+        shape = replace(shape, **{name: value for name, value in changes.items() if name in vars(shape)})
     if shape.vocab_size < tokens:
         raise Mistake(f"the tokenizer has {tokens:,} ids, but the model {shape.vocab_size:,}; set model.vocab_size")
-    if config.data.seq_len > shape.max_seq_len:
+    if (config.data.seq_len or 0) > shape.max_seq_len:
         raise Mistake(f"data.seq_len is past the model's context of {shape.max_seq_len:,}; set model.max_seq_len")
     return shape
 

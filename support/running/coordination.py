@@ -1,29 +1,125 @@
-"""How ranks wait for each other outside a step: for file work, to compare their inputs, and when one has stalled.
+"""The ranks: how they meet in a step, wait for each other's file work, compare their inputs, and stop together.
 
-Such waits go through a gloo group of their own. NCCL's watchdog would end the job after ten minutes, which is less
-than saving or exporting a large model can take, and its collectives allocate GPU memory outside torch's cache.
+Waits outside a step go through a gloo group of their own. NCCL's watchdog would end the job after ten minutes, which is
+less than saving or exporting a large model can take, and its collectives allocate GPU memory outside torch's cache.
 """
 
+import math
 import os
+import signal
 import sys
 import tempfile
 import threading
 import time
 import traceback
-from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, redirect_stderr, suppress
+from dataclasses import dataclass, field
 from datetime import timedelta
 from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
 
+import torch
 import torch.distributed as dist
 
 from support.running.messages import Mistake
 
+STOP_SIGNALS = [signal.Signals[name] for name in ("SIGTERM", "SIGINT", "SIGHUP", "SIGUSR1") if hasattr(signal, name)]
 PATIENCE = timedelta(hours=24)
 T = TypeVar("T")
+
+
+@dataclass
+class World:
+    """This process among those that torchrun started."""
+
+    device: torch.device
+    rank: int = field(default_factory=lambda: int(os.environ.get("RANK", 0)))
+    size: int = field(default_factory=lambda: int(os.environ.get("WORLD_SIZE", 1)))
+    # What this rank alone knows, until the next `add_up` tells the others.
+    signal_seen: int = 0
+    mistake: Mistake | None = None
+    save_at: float = math.inf  # these two are times, by time.monotonic
+    stop_at: float = math.inf
+    # What all ranks know.
+    stop_signal: int = 0
+    must_save: bool = False
+    must_stop: bool = False
+    meetings: int = 0
+
+    def to_device(self, array: Any) -> torch.Tensor:
+        if self.device.type == "cuda":  # from pinned memory, the host does not wait for the copy
+            return torch.as_tensor(array).pin_memory().to(self.device, non_blocking=True)
+        return torch.as_tensor(array, device=self.device)
+
+    def add_up(self, *values: torch.Tensor) -> list[float]:
+        """Sum scalars over the ranks and bring them to the host. Each rank's news rides along."""
+        now = time.monotonic()
+        news = [bool(self.mistake), now > self.save_at, now > self.stop_at]
+        news += [self.signal_seen == number for number in STOP_SIGNALS]
+        totals = torch.cat([torch.stack(values), self.to_device(list(map(float, news)))])
+        if self.size > 1:
+            dist.all_reduce(totals)
+        sums = totals.tolist()
+        mistakes, saves, stops, *signals = sums[len(values) :]
+        self.stop_signal = next((number for number, count in zip(STOP_SIGNALS, signals, strict=True) if count), 0)
+        self.must_save = bool(saves)
+        self.must_stop = bool(stops or self.stop_signal)
+        self.meetings += 1
+        if mistakes:
+            together(self._raise_mistake)
+        return sums[: len(values)]
+
+    def _raise_mistake(self, *_: int) -> None:
+        mistake = self.mistake
+        self.mistake = None
+        if mistake:
+            raise mistake
+
+    @contextmanager
+    def connected(self, stall_minutes: float) -> Iterator[None]:
+        """Connect the ranks, unless that is done, silence all but the first, and watch for stalls."""
+        is_ours = self.size > 1 and not dist.is_initialized()
+        if is_ours:
+            dist.init_process_group("nccl" if self.device.type == "cuda" else "gloo")
+        is_over = threading.Event()
+        if self.size > 1:
+            threading.Thread(target=self._watch, args=(60 * stall_minutes, is_over), daemon=True).start()
+        with ExitStack() as stack:
+            stack.callback(is_over.set)
+            if self.rank > 0:
+                stack.enter_context(redirect_stderr(stack.enter_context(open(os.devnull, "w", encoding="utf-8"))))
+            yield
+        if is_ours:  # not after an error, when it could wait for ever for the other ranks
+            dist.destroy_process_group()
+
+    def _watch(self, seconds: float, is_over: threading.Event) -> None:
+        """Whenever the ranks have not met for `seconds`, each says where it is. That stops nothing."""
+        seen = self.meetings
+        while not is_over.wait(seconds):
+            if seen == self.meetings:
+                stack = traceback.extract_stack(sys._current_frames()[threading.main_thread().ident or 0])
+                places = [f"{frame.name} ({Path(frame.filename).name}:{frame.lineno})" for frame in stack[:-6:-1]]
+                with suppress(OSError):  # not by `say`, which only the first rank may
+                    os.write(2, f"note: rank {self.rank} has waited {seconds:g} s in {' < '.join(places)}\n".encode())
+            seen = self.meetings
+
+    @contextmanager
+    def catching_signals(self) -> Iterator[None]:
+        """Each of STOP_SIGNALS becomes a request to stop after the step."""
+
+        def on_signal(number: int, _: object) -> None:
+            if self.signal_seen and number == signal.SIGINT and self.size == 1:
+                raise KeyboardInterrupt  # a second Ctrl-C does not wait
+            self.signal_seen = number
+
+        with ExitStack() as stack:
+            for number in STOP_SIGNALS:
+                is_nohup = number.name == "SIGHUP" and signal.getsignal(number) == signal.SIG_IGN
+                if not is_nohup and threading.current_thread() is threading.main_thread():
+                    stack.callback(signal.signal, number, signal.signal(number, on_signal))
+            yield
 
 
 def patient_group() -> Any:
@@ -60,15 +156,10 @@ def on_first_rank(work: Callable[[], T]) -> T:
 
 def leaders_first(work: Callable[[], T]) -> T:
     """This rank's own work(). The first rank of each node goes ahead, so that the others find its caches filled."""
+    is_leader = os.environ.get("LOCAL_RANK", "0") == "0"
     mine: list[T] = []
-
-    def attempt(rank: int, for_leaders: bool) -> None:
-        is_leader = int(os.environ.get("LOCAL_RANK", rank)) == 0 or not dist.is_initialized()
-        if is_leader == for_leaders:
-            mine.append(work())
-
-    together(lambda rank, _: attempt(rank, for_leaders=True))
-    together(lambda rank, _: attempt(rank, for_leaders=False))
+    together(lambda *_: mine.append(work()) if is_leader else None)
+    together(lambda *_: None if is_leader else mine.append(work()))
     return mine[0]
 
 
@@ -78,9 +169,7 @@ def check_agreement(facts: dict[str, Any]) -> None:
     for rank, theirs in enumerate(others, 1):
         for name in first | theirs:
             if theirs.get(name) != first.get(name):
-                raise Mistake(
-                    f"rank {rank} differs from rank 0 in {name}; give every node the same command and the same files"
-                )
+                raise Mistake(f"rank {rank} differs from rank 0 in {name}; give every node the same command and files")
 
 
 def check_shared(folder: Path) -> None:
@@ -90,61 +179,3 @@ def check_shared(folder: Path) -> None:
     on_first_rank(mark.rmdir)
     if not all(is_seen):
         raise OSError(f"rank {is_seen.index(False)} does not see {folder}; put train.out_dir on a shared disk")
-
-
-@contextmanager
-def watching_for_stalls(folder: Path, seconds: float, progress: Callable[[], int]) -> Iterator[None]:
-    """If progress() has stood still for `seconds`, say where each rank is. It tells, and stops nothing."""
-    is_over = threading.Event()
-    watched = threading.get_ident()
-
-    def watch() -> None:
-        seen = progress()
-        due = time.monotonic() + seconds
-        while not is_over.wait(seconds / 20):
-            if progress() != seen:
-                seen = progress()
-                due = time.monotonic() + seconds
-            elif time.monotonic() > due:
-                due = float("inf")  # once for each stall
-                with suppress(OSError):
-                    _report_stall(folder, seconds, _whereabouts(watched), is_over)
-
-    if dist.is_initialized():
-        threading.Thread(target=watch, daemon=True).start()
-    try:
-        yield
-    finally:
-        is_over.set()
-
-
-def _whereabouts(thread: int) -> str:
-    """The innermost line of ours that the thread is in."""
-    files = set(Path(__file__).resolve().parent.glob("*.py"))
-    stack = traceback.extract_stack(sys._current_frames()[thread])
-    ours = [frame for frame in stack if Path(frame.filename).resolve() in files]
-    frame = (ours or stack)[-1]
-    return f"in {frame.name} ({Path(frame.filename).name}:{frame.lineno})"
-
-
-def _report_stall(folder: Path, seconds: float, whereabouts: str, is_over: threading.Event) -> None:
-    """Collectives may be what hangs, so the ranks answer a roll call by leaving a file in the run's folder."""
-    files = [folder / f".waiting-{rank}" for rank in range(dist.get_world_size())]
-    mine = files[dist.get_rank()]
-    mine.write_text(whereabouts)
-    try:
-        if is_over.wait(seconds / 5):
-            return
-        answered = [file for file in files if file.exists()]
-        if mine == answered[0]:
-            ranks_at = defaultdict(list)
-            for rank, file in enumerate(files):
-                ranks_at[file.read_text() if file in answered else "does not answer"].append(str(rank))
-            lines = "".join(f"\n  rank {', '.join(ranks)}: {place}" for place, ranks in ranks_at.items())
-            headline = (
-                f"warning: no step has ended for {seconds:g} seconds. A rank that stands apart holds up the rest:"
-            )
-            os.write(2, f"{headline}{lines}\n".encode())  # sys.stderr is silenced on all ranks but the first
-        is_over.wait(seconds / 5)  # until the slowest has looked too
-    finally:
-        mine.unlink(missing_ok=True)

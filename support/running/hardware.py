@@ -1,4 +1,4 @@
-"""The machine and the processes on it: which device, which dtype, whether to compile, and when to stop."""
+"""The machine: which device, which dtype, whether it can compile, and how much speed and memory it has."""
 
 import ctypes
 import gc
@@ -10,30 +10,24 @@ import os
 import platform
 import re
 import shutil
-import signal
 import sys
 import sysconfig
-import threading
-import time
 import timeit
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
-from support.running.messages import Mistake
+from support.running.coordination import World as World
+from support.running.messages import Mistake, say
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 DTYPES |= {str(dtype).removeprefix("torch."): dtype for dtype in DTYPES.values()}
 # Dense bf16 TFLOP/s from NVIDIA's data sheets. The first name that matches counts.
 PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H100": 989, "H200 NVL": 835, "H200": 989, "A100": 312, "B200": 2250}
-STOP_SIGNALS = [signal.Signals[name] for name in ("SIGTERM", "SIGINT", "SIGHUP", "SIGUSR1") if hasattr(signal, name)]
-OUT_OF_TIME = -1  # stands in for a signal when train.max_minutes have passed
 
 Compiler = Callable[..., Any]  # torch.compile, with its backend filled in
 
@@ -105,12 +99,12 @@ def compiler_lacks(device: torch.device) -> str:
 
 
 def find_compiler(device: torch.device, decoding: bool = False) -> Compiler | None:
-    """torch.compile with the backend in TORCH_COMPILE_BACKEND, or None and a warning if it cannot work here."""
+    """torch.compile with the backend in TORCH_COMPILE_BACKEND, or None and a note if it cannot work here."""
     backend = compiler_backend()
     if backend not in torch.compiler.list_backends(exclude_tags=()):
         raise Mistake(f"TORCH_COMPILE_BACKEND={backend} is not a backend of torch.compile; try inductor")
     if compiler_lacks(device):
-        print(f"warning: running in eager mode, because torch.compile needs {compiler_lacks(device)}", file=sys.stderr)
+        say(f"note: running in eager mode, which is slower, because torch.compile needs {compiler_lacks(device)}")
         return None
     torch._dynamo.config.specialize_float = True  # with dynamic shapes, a norm's eps would have a block traced twice
     # Checking every tensor's size again is a tenth of a decoding step. Training keeps the checks, since they also
@@ -195,92 +189,16 @@ def tune_malloc(is_lean: bool = False) -> None:
         libc.free(addresses)
 
 
-@cache
-def _freeze_imports() -> None:
-    """Spare the garbage collector from walking all that importing torch has made, in each full pass and at exit."""
-    gc.freeze()
-
-
-@dataclass
-class World:
-    """This process among those that torchrun started."""
-
-    device: torch.device
-    rank: int = 0
-    size: int = 1
-    signal_seen: int = 0  # by this process: one of STOP_SIGNALS, or OUT_OF_TIME
-    stop_signal: int = 0  # by any process, as of the last `add_up`
-    meetings: int = 0  # how often the ranks have met in `add_up`
-    started: float = field(default_factory=time.monotonic)
-
-    @classmethod
-    def find(cls, device: str) -> "World":
-        return cls(choose_device(device), int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1)))
-
-    def tune(self, is_lean: bool) -> None:
-        """The process-wide settings that a training run wants."""
-        _freeze_imports()
-        logging.getLogger("torch._higher_order_ops.wrap").setLevel(logging.ERROR)  # advice meant for a model's author
-        if self.device.type == "cuda":
-            torch.cuda.set_device(self.device)
-            torch.set_float32_matmul_precision("high")  # TF32
-        else:
-            tune_malloc(is_lean)
-            # oneDNN keeps a kernel for each of the last 1,024 shapes, and examples bring new shapes in every step.
-            os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "64")
-            os.environ.setdefault("LRU_CACHE_CAPACITY", "64")
-
-    def to_device(self, array: Any) -> torch.Tensor:
-        if self.device.type == "cuda":  # from pinned memory, the host does not wait for the copy
-            return torch.as_tensor(array).pin_memory().to(self.device, non_blocking=True)
-        return torch.as_tensor(array, device=self.device)
-
-    def add_up(self, *values: torch.Tensor) -> list[float]:
-        """Sum scalars over the ranks and bring them to the host. News of a signal rides along."""
-        reasons = [*STOP_SIGNALS, OUT_OF_TIME]
-        seen = self.to_device([float(self.signal_seen == reason) for reason in reasons])
-        totals = torch.cat([torch.stack(values), seen])
-        if self.size > 1:
-            dist.all_reduce(totals)
-        sums = totals.tolist()
-        votes = zip(reasons, sums[len(values) :], strict=True)
-        self.stop_signal = next((reason for reason, count in votes if count), 0)
-        self.meetings += 1
-        return sums[: len(values)]
-
-    @contextmanager
-    def connected(self) -> Iterator[None]:
-        """Connect the ranks, unless that is done, and silence all but the first."""
-        is_ours = self.size > 1 and not dist.is_initialized()
-        if is_ours:
-            dist.init_process_group("nccl" if self.device.type == "cuda" else "gloo")
-        with ExitStack() as stack:
-            if self.rank > 0:
-                nowhere = stack.enter_context(open(os.devnull, "w", encoding="utf-8"))
-                stack.enter_context(redirect_stdout(nowhere))
-                stack.enter_context(redirect_stderr(nowhere))
-            yield
-        if is_ours:  # not after an error, when it could wait for ever for the other ranks
-            dist.destroy_process_group()
-
-    @contextmanager
-    def joined(self) -> Iterator[None]:
-        with self.connected(), self.catching_signals():
-            yield
-
-    @contextmanager
-    def catching_signals(self) -> Iterator[None]:
-        """Each of STOP_SIGNALS becomes a request to stop after the step."""
-
-        def on_signal(number: int, _: object) -> None:
-            if self.signal_seen > 0 and number == signal.SIGINT and self.size == 1:
-                raise KeyboardInterrupt  # a second Ctrl-C does not wait
-            self.signal_seen = number
-
-        with ExitStack() as stack:
-            for number in STOP_SIGNALS:
-                is_nohup = number.name == "SIGHUP" and signal.getsignal(number) == signal.SIG_IGN
-                if not is_nohup and threading.current_thread() is threading.main_thread():
-                    before = signal.signal(number, on_signal)
-                    stack.callback(signal.signal, number, before)
-            yield
+def tune(device: torch.device, is_lean: bool) -> None:
+    """The process-wide settings that a training run wants."""
+    if not gc.get_freeze_count():  # spare the collector from walking all that importing torch has made
+        gc.freeze()
+    logging.getLogger("torch._higher_order_ops.wrap").setLevel(logging.ERROR)  # advice meant for a model's author
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+        torch.set_float32_matmul_precision("high")  # TF32
+    else:
+        tune_malloc(is_lean)
+        # oneDNN keeps a kernel for each of the last 1,024 shapes, and examples bring new shapes in every step.
+        os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "64")
+        os.environ.setdefault("LRU_CACHE_CAPACITY", "64")

@@ -4,59 +4,40 @@ import math
 import os
 import shutil
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
-from torch.optim import Optimizer
 
+from config import Config
+from data import has_examples
 from loss import LOGITS_PER_CHUNK
 from model import Block, Llama, Model, blocks_of
 from optim import create_state, local, needs_rounding, parameter_groups
-from support.running import checkpoint, hardware
-from support.running.assemble import (
-    empty_model,
-    held_scores,
-    make_optimizer,
-    planned_flops,
-    wants_compiler,
-    will_compile,
-)
-from support.running.config_keys import Config
-from support.running.config_rules import resolve
-from support.running.coordination import on_first_rank
-from support.running.hardware import World
-from support.running.inputs import Inputs, planned_shape
-from support.running.messages import say
+from support.running import hardware
+from support.running.compiling import held_scores, wants_compiler
+from support.running.config_rules import make_optimizer
+from support.running.coordination import World
+from support.running.messages import Mistake, say
+from support.running.plan import Plan
 
 MB = 2**20
 GB = 2**30
 RUNTIME_MB = {"cpu": 480, "cuda": 1000}  # Python, torch and its compiler; or the CUDA context and workspaces
 CUDA_PROCESS_MB = 4000  # of host memory: torch's CUDA libraries, and the compiler at work
 PLANNED_MFU = 0.4
-MakeOptimizer = Callable[[list[dict[str, Any]]], Optimizer]
 
 
-def estimate(
-    config: Config,
-    model: Model,
-    device: torch.device,
-    ranks: int,
-    make_optimizer: MakeOptimizer,
-    is_compiled: bool | None = None,
-) -> dict[str, float]:
+def estimate(config: Config, model: Model, device: torch.device, ranks: int, is_compiled: bool) -> dict[str, float]:
     """Bytes on one rank, by purpose, for a model on the meta device. "peak" is less than their sum."""
-    if is_compiled is None:
-        is_compiled = wants_compiler(config, device, math.inf)
     shards = config.shard_count(ranks)
     rows = config.rows_at_once(ranks)
     kept, one_block = _activation_bytes(config, model, device, ranks, is_compiled)
     loss = _loss_bytes(config, model, device, ranks)
     gradients = _gradient_bytes(config, model, ranks)
-    state = _state_bytes(config, model, make_optimizer) / shards
+    state = _state_bytes(config, model) / shards
     scratch = _scratch_bytes(config, model, shards)
     parts = {
         "weights": sum(map(_stored_bytes, model.parameters())) / shards,
@@ -85,13 +66,13 @@ def _is_paged(config: Config, device: torch.device) -> bool:
     return "paged" in config.optim.name.lower() and device.type == "cuda"
 
 
-def _state_bytes(config: Config, model: Model, make_optimizer: MakeOptimizer) -> float:
+def _state_bytes(config: Config, model: Model) -> float:
     """Ask the optimizer itself: let it make the state for a few rows of each shape."""
     total = 0.0
     for group in parameter_groups(model, config.optim.weight_decay):
         for shape in {p.shape for p in group["params"]}:
             probe = nn.Parameter(torch.zeros(min(shape[0], 64), *shape[1:]))
-            optimizer = make_optimizer([group | {"params": [probe]}])
+            optimizer = make_optimizer(config, [group | {"params": [probe]}])
             with warnings.catch_warnings(action="ignore"):  # such as that the probe, on the CPU, cannot be paged
                 create_state(optimizer)
             tensors = [t for t in optimizer.state[probe].values() if torch.is_tensor(t)]
@@ -133,7 +114,7 @@ def _loss_bytes(config: Config, model: Model, device: torch.device, ranks: int) 
     """A chunk of logits, the head's gradient in fp32, and the head in the compute dtype."""
     head = model.head_weight
     width = model.compute_dtype.itemsize
-    tokens = config.rows_at_once(ranks) * config.data.seq_len
+    tokens = config.rows_at_once(ranks) * config.seq_len
     logits = min(tokens * len(head), LOGITS_PER_CHUNK.get(device.type, 2**26))
     total = logits * width
     if head.requires_grad:
@@ -150,7 +131,7 @@ def _activation_bytes(
     width = model.compute_dtype.itemsize
     kept = []
     inputs = 0
-    for block, length in _block_lengths(model, config.data.seq_len).items():
+    for block, length in _block_lengths(model, config.seq_len).items():
         tokens = config.rows_at_once(ranks) * length
         kept.append(tokens * kept_per_token(block, width, device, is_compiled))
         inputs += tokens * width * block.self_attn.q_proj.in_features
@@ -197,98 +178,88 @@ def _block_lengths(model: Model, seq_len: int) -> dict[Any, int]:
 
 def checkpoint_bytes(config: Config, model: Model) -> float:
     trained = sum(_stored_bytes(p) for p in model.parameters() if p.requires_grad)
-    return trained + _state_bytes(config, model, partial(make_optimizer, config))
+    return trained + _state_bytes(config, model)
 
 
-def _most_checkpoints(config: Config, first_step: int, steps: int) -> int:
-    """The newest, the best, the last healthy one, the one being written, and the milestones."""
-
-    def saves(every: int) -> int:
-        return steps // every - first_step // every if every else 0
-
-    rolling = min(1 + saves(config.train.checkpoint_every), config.train.keep_checkpoints + 3)
-    return rolling + saves(config.train.keep_every)
+def _most_checkpoints(config: Config, steps: int) -> int:
+    """The newest, the best, the last healthy one, the one being written, the one before the decay, and milestones."""
+    settings = config.train
+    rolling = min(1 + steps // (settings.checkpoint_every or steps), settings.keep_checkpoints + 3)
+    return rolling + (config.schedule.name == "wsd") + (steps // settings.keep_every if settings.keep_every else 0)
 
 
 # Before a run.
 
 
-def dry_run(config: Config) -> None:
-    """Needs no data, no GPU and, given model.preset, no weights."""
-    ranks = config.train.dry_run_ranks or int(os.environ.get("WORLD_SIZE", 1))
-    resolve(config, ranks)
-    device = hardware.choose_device() if config.train.device == "auto" else torch.device(config.train.device)
-    model = empty_model(config, planned_shape(config), device)
-    print(report(config, model, device, ranks, partial(make_optimizer, config)))
-
-
-def report(config: Config, model: Model, device: torch.device, ranks: int, make_optimizer: MakeOptimizer) -> str:
-    per_step = config.train.batch_size * config.data.seq_len
-    steps = config.train.steps or math.ceil((config.train.tokens or 0) / per_step)  # 0 if only the data can tell
-    tokens = steps * per_step or 10**9
-    flops = tokens * model.flops_per_token(config.data.seq_len)
+def dry_run_report(config: Config, model: Model, device: torch.device, ranks: int, plan: Plan | None) -> str:
+    """Without a `plan` there is no data, and every row counts at full length."""
+    per_step = plan.tokens_per_step if plan else config.train.batch_size * config.seq_len
+    steps = plan.steps if plan else config.train.steps or math.ceil((config.train.tokens or 10**9) / per_step)
+    flops = steps * per_step * model.flops_per_token(config.seq_len)
     is_planned_gpu = device.type == "cuda" and not torch.cuda.is_available()
-    is_compiled = wants_compiler(config, device, flops) if is_planned_gpu else will_compile(config, device, flops)
-    parts = estimate(config, model, device, ranks, make_optimizer, is_compiled)
-    if device.type == "cuda":  # the host holds one tensor at a time, to load, save or export it
+    is_compiled = wants_compiler(config, device, flops) and (is_planned_gpu or not hardware.compiler_lacks(device))
+    parts = estimate(config, model, device, ranks, is_compiled)
+    if device.type == "cuda":  # the host holds one tensor at a time, to load or save it
         largest = 4 * max(p.numel() for p in model.parameters())
         parts["host memory"] = CUDA_PROCESS_MB * MB + largest + parts.get("optimizer, in host memory", 0)
+    if is_planned_gpu:
+        card, speed, room = "H100", 1e12 * hardware.PEAK_TFLOPS["H100"], 79.0 * GB
+    else:
+        card = hardware.describe(device)
+        speed = hardware.peak_flops(device, model.compute_dtype)
+        room = hardware.total_memory(device) / (ranks if device.type == "cpu" and config.train.dry_run_ranks else 1)
+    room = config.train.dry_run_gb * GB or room
 
     count = sum(p.numel() for p in model.parameters())
     mode = "compiled" if is_compiled else "eager"
     lines = [f"{count:,} parameters on {ranks} × {device.type}, {mode}. Estimated memory per rank:"]
     lines += [f"  {name:<26}{size / MB:>11,.0f} MB" for name, size in parts.items() if size]
-    size = checkpoint_bytes(config, model) / GB
-    most = _most_checkpoints(config, 0, steps or 10 * config.train.checkpoint_every)
-    lines.append(f"A checkpoint takes {size:,.2f} GB, and up to {most} exist at once: {most * size:,.2f} GB.")
-    if is_planned_gpu or device.type == "mps":
-        card, peak = "H100", 1e12 * hardware.PEAK_TFLOPS["H100"]
+    if parts["peak"] <= room:
+        lines.append(f"It fits in the {room / GB:,.1f} GB that each rank has.")
     else:
-        card, peak = hardware.describe(device), hardware.peak_flops(device, model.compute_dtype)
-    hours = flops / (PLANNED_MFU * peak * ranks) / 3600
-    work = (
-        f"{steps:,} steps are up to {tokens:,} tokens" if steps else f"The data decides the length. {tokens:,} tokens"
-    )
-    lines.append(
-        f"{work}: {flops:.3g} FLOPs, or {hours:,.2f} hours on {ranks} × {card} at an MFU of {PLANNED_MFU:.0%}."
-    )
-    return "\n".join(lines)
+        lines.append(f"It does NOT fit in the {room / GB:,.1f} GB that each rank has. {_remedies(config, ranks)}")
+    size = checkpoint_bytes(config, model) / GB
+    most = _most_checkpoints(config, steps)
+    lines.append(f"A checkpoint takes {size:,.2f} GB, and up to {most} exist at once: {most * size:,.2f} GB.")
+    if plan and not config.privacy.is_on:
+        width = 8 if has_examples(plan.train) else 2 if plan.tokenizer.vocab_size <= 2**16 else 4
+        tokens = plan.train.token_count + plan.val.token_count
+        lines.append(f"The data has {tokens:,} tokens: up to {tokens * width / GB:,.2f} GB in the token cache.")
+    elif not plan:
+        lines.append("The data is not there, so this is for full rows, and by default a billion tokens.")
+    hours = flops / (PLANNED_MFU * speed * ranks) / 3600
+    work = f"{steps:,} steps are {round(steps * per_step):,} tokens: {flops:.3g} FLOPs"
+    return "\n".join([*lines, f"{work}, or {hours:,.2f} hours on {ranks} × {card} at an MFU of {PLANNED_MFU:.0%}."])
 
 
-def check_fits(config: Config, world: World, inputs: Inputs, first_step: int) -> None:
-    """Refuse what cannot fit in memory or on the disk, and warn of what may not."""
-    model = empty_model(config, inputs.shape, world.device)
+def check_fits(config: Config, world: World, model: Model, is_compiled: bool) -> None:
+    """Refuse what cannot fit in memory. The peak is an estimate, so that alone refuses nothing."""
     total = hardware.total_memory(world.device)
+    available = f"each rank has {total / GB:,.1f} GB"
     needed = sum(map(_stored_bytes, model.parameters())) / config.shard_count(world.size)
     if needed <= total:  # or even the optimizer's probes could be too large
-        flops = planned_flops(config, inputs.train, inputs.steps, model)
-        is_compiled = will_compile(config, world.device, flops)
-        parts = estimate(config, model, world.device, world.size, partial(make_optimizer, config), is_compiled)
+        parts = estimate(config, model, world.device, world.size, is_compiled)
         needed += parts.get("optimizer", 0)
-    available = f"each rank has {total / GB:,.1f} GB"
     if needed > total:
-        raise MemoryError(
-            f"the weights and the optimizer's state alone need {needed / GB:,.1f} GB or more; {available}"
-        )
+        raise MemoryError(f"the weights and the optimizer's state alone need {needed / GB:,.1f} GB; {available}")
     if parts["peak"] > total:
-        say(f"warning: a step may need {parts['peak'] / GB:,.1f} GB, and {available}; see --train.dry_run true")
-    on_first_rank(partial(_check_disk, config, model, first_step, inputs.steps))
+        say(f"note: a step may need {parts['peak'] / GB:,.1f} GB, and {available}; see --train.dry_run true")
 
 
-def _check_disk(config: Config, model: Model, first_step: int, steps: int) -> None:
-    """The first save may be hours away, which is too late to learn this."""
+def check_disk(config: Config, model: Model, steps_left: int) -> None:
+    """The first save may be half an hour away, which is too late to learn this."""
     size = checkpoint_bytes(config, model)
     free = shutil.disk_usage(config.folder).free
     situation = f"{config.folder} has {free / GB:,.1f} GB free, and a checkpoint takes {size / GB:,.1f} GB"
     if size > free:
-        raise OSError(f"{situation}; make room, or put train.out_dir on a larger disk")
-    replaced = min(len(checkpoint.find_all(config.folder)), config.train.keep_checkpoints)
-    count = max(1, _most_checkpoints(config, first_step, steps) - replaced)
-    result = sum(p.numel() * p.itemsize for p in model.parameters() if p.requires_grad)
-    if count * size + result > free:
+        raise Mistake(f"{situation}; make room, or put train.out_dir on a larger disk")
+    count = _most_checkpoints(config, steps_left)
+    if (count + 0.5) * size > free:  # the result is at most half a checkpoint
+        say(f"note: {situation}. This run may keep {count} of them; make room, or lower train.keep_checkpoints")
+    if size > 4 * GB and "TORCHELASTIC_RUN_ID" in os.environ:
         say(
-            f"warning: {situation}. With up to {count} more of them and the result, this run may need "
-            f"{(count * size + result) / GB:,.1f} GB; make room, or lower train.keep_checkpoints"
+            "note: after Ctrl-C or SIGTERM, torchrun allows 30 s for a step and a save, unless it reads "
+            "TORCH_ELASTIC_SHUTDOWN_TIMEOUT. `pkill -USR1 -P TORCHRUN_PID` stops the run without that limit"
         )
 
 
@@ -299,20 +270,23 @@ def advice_when_out(config: Config, ranks: int = 1) -> Iterator[None]:
     except (RuntimeError, MemoryError) as error:
         if isinstance(error, RuntimeError) and not any(s in str(error) for s in ("out of memory", "allocate memory")):
             raise
-        train = config.train
-        optim = config.optim
-        rows = train.batch_size if optim.in_backward else config.rows_at_once(ranks)
-        may_step_in_backward = not config.privacy.is_on and not train.micro_batch_size
-        remedies = {
-            f"--train.{'batch' if optim.in_backward else 'micro_batch'}_size {rows // 2}": rows > 1,
-            "--train.activation_checkpointing true": not train.activation_checkpointing,
-            "--optim.name adamw8bit": "8bit" not in optim.name and "paged" not in optim.name,
-            "--quant.mode int8_weights": config.has_lora and config.quant.mode == "none",
-            "--train.dtype bf16": train.dtype != "bf16",
-            "--optim.in_backward true --optim.clip 0": may_step_in_backward and not optim.in_backward,
-            f"--data.seq_len {config.data.seq_len // 2}": config.data.seq_len > 1,
-            "more GPUs, with torchrun --nproc_per_node": True,
-        }
-        advice = "".join(f"\n  {remedy}" for remedy, helps in remedies.items() if helps)
         cause = "out of memory: " + str(error).partition("\n")[0][:200]
-        raise MemoryError(f"{cause}\n--train.dry_run true shows where it goes. These help:{advice}") from None
+        raise MemoryError(f"{cause}\n--train.dry_run true shows where it goes. {_remedies(config, ranks)}") from None
+
+
+def _remedies(config: Config, ranks: int) -> str:
+    train = config.train
+    optim = config.optim
+    rows = train.batch_size if optim.in_backward else config.rows_at_once(ranks)
+    may_step_in_backward = not config.privacy.is_on and not train.micro_batch_size
+    remedies = {
+        f"--train.{'batch' if optim.in_backward else 'micro_batch'}_size {rows // 2}": rows > 1,
+        "--train.activation_checkpointing true": not train.activation_checkpointing,
+        "--optim.name adamw8bit": "8bit" not in optim.name and "paged" not in optim.name,
+        "--quant.mode int8_weights": config.has_lora and config.quant.mode == "none",
+        "--train.dtype bf16": train.dtype != "bf16",
+        "--optim.in_backward true --optim.clip 0": may_step_in_backward and not optim.in_backward,
+        f"--data.seq_len {config.seq_len // 2}": config.seq_len > 1,
+        "more GPUs, with torchrun --nproc_per_node": True,
+    }
+    return "These help:" + "".join(f"\n  {remedy}" for remedy, helps in remedies.items() if helps)

@@ -6,7 +6,7 @@ import re
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any, TextIO
 
 from tqdm import tqdm
@@ -46,8 +46,11 @@ def say(text: str) -> None:
 
 
 def _write(text: str) -> None:
-    with suppress(OSError):  # a terminal that closes, or a log that fills its disk, must not end a run
+    try:
         tqdm.write(printable(text), file=sys.stderr)
+        sys.stderr.flush()
+    except OSError:  # a terminal that closes, or a log that fills its disk, must not end a run
+        _discard(sys.stderr)
 
 
 def command(name: str) -> str:
@@ -84,14 +87,9 @@ def clear_errors() -> Iterator[None]:
         origin = f"rank {getattr(error, 'rank', rank)}: " if os.environ.get("WORLD_SIZE", "1") != "1" else ""
         _write(f"error: {origin}{error}")
         sys.exit(2)
-    finally:
-        try:
-            sys.stderr.flush()
-        except OSError:
-            _discard(sys.stderr)
 
 
 def _discard(stream: TextIO) -> None:
-    """Send what is still in the buffer to nowhere: flushing it at exit would fail too."""
+    """Send the rest to nowhere, with what is still in the buffer: flushing that at exit would fail too."""
     with open(os.devnull, "wb") as nowhere:
         os.dup2(nowhere.fileno(), stream.fileno())

@@ -1,18 +1,8 @@
-"""What a run reports: a progress bar and metrics.jsonl always, TensorBoard and wandb on request.
+"""What a run logs: a progress bar and metrics.jsonl always, TensorBoard and wandb on request."""
 
-    import tempfile
-    with Metrics(Path(tempfile.mkdtemp()), first_step=0, steps=1) as metrics:
-        metrics.count_step(loss=2.5, tokens=4096, seconds=0.1)
-        metrics.log(1, metrics.speed(flops_per_token=6e6, peak_flops=1e12) | {"loss": 2.5})
-
-Each step stands in the file once. Rows after `first_step` are about to be logged again, so they move to
-metrics.undone.jsonl. This file works when copied alone.
-"""
-
-import importlib.util
+import io
 import json
 import math
-import shutil
 import sys
 import uuid
 from contextlib import ExitStack, suppress
@@ -21,10 +11,13 @@ from typing import Any
 
 from tqdm import tqdm
 
-from support.running.messages import Mistake
+from config import Config
+from support.running.messages import require, say, writing
 
 VERSION = 1  # of metrics.jsonl; its first row says so
+Row = dict[str, Any]
 IN_STATUS = {
+    "loss": "loss {:.3f}",
     "tokens_per_s": "{:,.0f} tok/s",
     "mfu": "MFU {:.0%}",
     "peak_memory_mb": "{:,.0f} MB",
@@ -32,149 +25,104 @@ IN_STATUS = {
 }
 
 
-class Metrics(ExitStack):
-    """With `folder=None` it only counts, which is all that ranks other than the first do."""
+class Log(ExitStack):
+    """With `folder=None` it writes nothing, as on all ranks but the first."""
 
-    def __init__(
-        self,
-        folder: Path | None,
-        first_step: int,
-        steps: int,
-        tensorboard: bool = False,
-        wandb_project: str = "",
-        settings: dict[str, Any] | None = None,
-    ) -> None:
+    def __init__(self, folder: Path | None, config: Config, first_step: int, steps: int) -> None:
         super().__init__()
-        self.tokens = 0  # this and `seconds` count since the last call of `speed`
-        self.seconds = 0.0
-        self.status = ""
-        self.smoothed_loss: float | None = None
+        self.is_private = config.privacy.is_on  # then even the time of a row could tell which examples were drawn
         self.file = self.board = self.wandb = None
+        self.unsent: list[Row] = []
         if folder:
-            _undo_after(folder / "metrics.jsonl", first_step)
-            self.file = self.enter_context((folder / "metrics.jsonl").open("a", buffering=1))
-        if folder and tensorboard:
+            self.file = self.enter_context((folder / "metrics.jsonl").open("ab", buffering=0))
+        if folder and config.train.tensorboard:
             writer = require("torch.utils.tensorboard", "tensorboard").SummaryWriter
             self.board = self.enter_context(writer(folder / "tensorboard", purge_step=first_step + 1))
-        if folder and wandb_project:
-            self.wandb = self._start_wandb(folder, wandb_project, settings)
+        if folder and config.train.wandb_project:
+            self._start_wandb(folder, config)
+        self.callback(self._send)
         # On a terminal the bar redraws itself. In a log file it is printed as a line, each time that we log.
         self.is_live = sys.stderr.isatty()
-        layout = "step {n}/{total}" + (" {bar}" if self.is_live else "") + "{postfix}, {remaining} left"
-        delay = 0 if self.is_live else 1e9
-        bar = tqdm(total=steps, initial=first_step, dynamic_ncols=self.is_live, delay=delay, bar_format=layout)
-        self.bar = self.enter_context(bar)
+        layout = "step {n}/{total} {bar}{postfix}" if self.is_live else "step {n}/{total}{postfix}"
+        layout += "" if self.is_private else ", {remaining} left"
+        screen = sys.stderr if self.is_live else io.StringIO()
+        options = {"dynamic_ncols": True} if self.is_live else {"delay": 1e9}
+        self.bar = self.enter_context(tqdm(total=steps, initial=first_step, file=screen, bar_format=layout, **options))
 
-    def _start_wandb(self, folder: Path, project: str, settings: dict[str, Any] | None) -> Any:
+    def _start_wandb(self, folder: Path, config: Config) -> None:
         id_file = folder / "wandb_id"  # a resumed run goes on under the same id
         if not id_file.exists():
             id_file.write_text(uuid.uuid4().hex[:12])
-        start = require("wandb", "wandb").init
-        run = start(
-            project=project, name=folder.name, dir=folder, config=settings, id=id_file.read_text(), resume="allow"
+        self.wandb = run = require("wandb").init(
+            project=config.train.wandb_project,
+            name=folder.name,
+            dir=folder,
+            config=config.flat(),
+            id=id_file.read_text(),
+            resume="allow",
+            settings={"x_disable_stats": True, "console": "off"} if self.is_private else None,
         )
         run.define_metric("*", step_metric="step")  # on its own axis, wandb drops the steps that a resume repeats
+        self.push(lambda error, *_: run.finish(exit_code=int(error is not None)))
 
-        def finish(error: type[BaseException] | None, *_: object) -> None:
-            run.finish(exit_code=0 if error in (None, SystemExit) else 1)  # SystemExit is a stop that was saved
-
-        self.push(finish)
-        return run
-
-    def say(self, text: str) -> None:
-        with suppress(OSError):  # Ctrl-C also ends a `| tee log`, and the run must still save
-            if self.is_live:
-                tqdm.write(text, file=sys.stderr)
-            else:
-                print(text, file=sys.stderr)
-
-    def count_step(self, loss: float | None, tokens: int, seconds: float) -> None:
-        self.tokens += tokens
-        self.seconds += seconds
-        if loss is not None:  # a private step may have drawn no example
-            self.smoothed_loss = loss if self.smoothed_loss is None else 0.9 * self.smoothed_loss + 0.1 * loss
-        self._show_status()
-        self.bar.update()
-
-    def _show_status(self) -> None:
-        self.bar.set_postfix_str(f"loss {self.smoothed_loss or math.nan:.3f}{self.status}", refresh=False)
-
-    def speed(self, flops_per_token: float, peak_flops: float) -> dict[str, float]:
-        """Over the steps since the last call. Time spent on validation and saving does not count."""
-        tokens_per_s = self.tokens / self.seconds
-        self.tokens = 0
-        self.seconds = 0.0
-        return {"tokens_per_s": tokens_per_s, "mfu": tokens_per_s * flops_per_token / peak_flops}
-
-    def log(self, step: int, values: dict[str, float]) -> None:
-        self.status = "".join(", " + form.format(values[key]) for key, form in IN_STATUS.items() if key in values)
-        self._show_status()
-        if not self.is_live:
-            self.say(str(self.bar))
+    def write(self, step: int, values: Row) -> None:
+        status = [form.format(values[key]) for key, form in IN_STATUS.items() if key in values]
+        self.bar.set_postfix_str(", ".join(status), refresh=False)
+        self.bar.update(step - self.bar.n)
+        if step and not self.is_live:
+            say(str(self.bar))
         if "val_loss" in values:
-            self.say(f"step {step}: validation loss {values['val_loss']:.4f}, {values['val_bpb']:.4f} bits per byte")
+            say(f"step {step}: validation loss {values['val_loss']:.4f}, {values['val_bpb']:.4f} bits per byte")
         if self.file:
-            version = {} if self.file.tell() else {"version": VERSION}
-            self.file.write(json.dumps({"step": step} | values | version) + "\n")
-        if self.board:
-            for key, value in values.items():
-                self.board.add_scalar(key, value, step)
-        if self.wandb:
-            self.wandb.log({"step": step} | values)
+            _append(self.file, {"step": step} | values)
+        self.unsent.append({"step": step} | values)
+        if not self.is_private:
+            self._send()
+
+    def _send(self) -> None:
+        for row in self.unsent:
+            if self.wandb:
+                self.wandb.log(row)
+            for key in row.keys() - {"step"} if self.board else ():
+                self.board.add_scalar(key, row[key], row["step"])
+        self.unsent.clear()
 
 
-def read_metrics(path: Path) -> list[dict[str, Any]]:
+def _append(file: Any, row: Row) -> None:
+    version = {} if file.tell() else {"version": VERSION}
+    with writing(file.name):
+        file.write(json.dumps(row | version).encode() + b"\n")
+
+
+def read_metrics(path: Path) -> list[Row]:
     """The rows of a metrics.jsonl, without the half line that a killed run may leave."""
     with path.open("rb") as file:
         return [row for row in map(_parse, file) if row]
 
 
-def _parse(line: bytes) -> dict[str, Any] | None:
-    try:
+def _parse(line: bytes) -> Row | None:
+    with suppress(ValueError, RecursionError):
         row = json.loads(line)
-    except (ValueError, RecursionError):
-        return None
-    return row if isinstance(row, dict) and isinstance(row.get("step"), int) else None
+        return row if isinstance(row, dict) and isinstance(row.get("step"), int) else None
+    return None
 
 
-def length_up_to(path: Path, step: int) -> int:
-    """The bytes of a metrics.jsonl up to the end of the row for `step`. It reads from the end, and only that far."""
-    size = path.stat().st_size
-    window = 2**16
-    with path.open("rb") as file:
-        while True:
-            start = file.seek(max(0, size - window))
-            end = size
-            for line in reversed(file.readlines()):
-                row = _parse(line)
-                if row and row["step"] <= step and line.endswith(b"\n"):
-                    return end
-                end -= len(line)
-            if start == 0:
-                return 0
-            window *= 4
+def rewind(source: Path, target: Path, step: int, last_row: Row | None) -> None:
+    """Make `target` the log `source` as it stood at a checkpoint, so that each step is in it once.
 
-
-def _undo_after(path: Path, step: int) -> None:
-    if not path.exists():
-        return
-    length = length_up_to(path, step)
-    if length < path.stat().st_size:
-        with path.open("r+b") as file, path.with_suffix(".undone.jsonl").open("ab") as undone:
-            file.seek(length)
-            shutil.copyfileobj(file, undone)
-            undone.write(b"\n")  # after half a line, perhaps
-            file.truncate(length)
-
-
-def require(module: str, package: str) -> Any:
-    try:
-        return importlib.import_module(module)
-    except ImportError:
-        raise Mistake(f"this needs {package}: run `pip install {package}`") from None
-
-
-def check_extras(tensorboard: bool, wandb_project: str) -> None:
-    for package, is_wanted in (("tensorboard", tensorboard), ("wandb", wandb_project)):
-        if is_wanted and not importlib.util.find_spec(package):
-            require(package, package)
+    A resume moves the later rows to metrics.undone.jsonl. A run logs a step after saving it, so if it was killed in
+    between, the checkpoint's `last_row` fills the gap.
+    """
+    lines = source.read_bytes().splitlines(keepends=True) if source.exists() else []
+    steps = ((_parse(line) or {}).get("step", math.inf) if line.endswith(b"\n") else math.inf for line in lines[::-1])
+    count = next((len(lines) - i for i, logged in enumerate(steps) if logged <= step), 0) if step else 0
+    with writing(target), target.open("ab", buffering=0) as file:
+        if source != target:
+            file.truncate(0)
+            file.write(b"".join(lines[:count]))
+        elif lines[count:]:
+            with target.with_suffix(".undone.jsonl").open("ab") as undone:
+                undone.write(b"".join(lines[count:]) + b"\n")  # after half a line, perhaps
+            file.truncate(sum(map(len, lines[:count])))
+        if last_row and not (count and json.loads(lines[count - 1])["step"] == step):
+            _append(file, {"step": step} | last_row)
