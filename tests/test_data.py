@@ -8,10 +8,8 @@ import tracemalloc
 import numpy as np
 import pytest
 
-import data
-from data import IGNORE, Corpus, batch_indices, micro_batches, permute
+from data import IGNORE, Corpus, load_corpus, micro_batches, permute, step_rows
 from support.reading import files
-from support.reading.corpus import load_corpus
 from support.reading.files import find_files
 from tokenizer import load_tokenizer
 
@@ -120,7 +118,7 @@ def test_parquet_is_read_and_a_null_row_is_counted(tmp_path):
 def test_bad_input_is_explained_and_leaves_no_cache(tmp_path, content, message):
     with pytest.raises(ValueError, match=message):
         load(tmp_path, content, cache_dir=str(tmp_path / "cache"))
-    assert not list(tmp_path.glob("cache/*partial"))
+    assert all((entry / "meta.json").exists() for entry in tmp_path.glob("cache/*/"))
 
 
 def test_a_row_past_the_limit_is_refused_without_reading_all_of_it(tmp_path, monkeypatch):
@@ -146,6 +144,7 @@ def test_folders_and_globs_expand_in_natural_order_without_hidden_files(tmp_path
 
 @pytest.mark.parametrize("source", ["smollm", "llama3_file", "sentencepiece_file"])
 def test_a_long_text_gets_the_ids_that_it_would_get_in_one_piece(tmp_path, monkeypatch, request, source):
+    monkeypatch.setattr("support.reading.documents.BLOCK", 300)
     monkeypatch.setattr(files, "BLOCK", 300)
     tokenizer = load_tokenizer(request.getfixturevalue(source))
     stream = load(tmp_path, SAMPLE_TEXT, "a.txt", tokenizer=tokenizer).stream.tolist()
@@ -158,28 +157,28 @@ def test_ready_made_rows_are_used_unchanged_and_large_ids_survive(tmp_path, llam
     inputs, targets = corpus.batch([0, 1, 2])
     assert inputs[:2].tolist() == [row[:-1] for row in rows] and targets[:2].tolist() == [row[1:] for row in rows]
     assert targets[2].tolist() == [8, 9, tokenizer.eos_id, IGNORE]
-    assert len(load_corpus([str(tmp_path / "file.jsonl")], tokenizer, 3).rows) == 0
+    assert len(load_corpus([str(tmp_path / "file.jsonl")], tokenizer, 3).ready_made) == 0
 
 
 def test_the_cache_is_reused_until_a_file_changes_or_it_is_damaged(tmp_path, monkeypatch):
     cache, path = str(tmp_path / "cache"), tmp_path / "a.txt"
-    first = load(tmp_path, "one", "a.txt", cache_dir=cache)
+    fingerprint = load(tmp_path, "one", "a.txt", cache_dir=cache).fingerprint
     with monkeypatch.context() as patch:
-        patch.setattr(data, "_write_tokens", None)
-        assert load_corpus([str(path)], BYTES, 9, cache_dir=cache).fingerprint == first.fingerprint
+        patch.setattr("support.reading.corpus.read_documents", None)
+        assert load_corpus([str(path)], BYTES, 9, cache_dir=cache).fingerprint == fingerprint
     before = path.stat()
     time.sleep(0.02)
     path.write_text("two")
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))  # the same size and date
     assert load_corpus([str(path)], BYTES, 4, cache_dir=cache).stream.tolist() == packed(["two"])
-    (stream,) = tmp_path.glob("cache/*/stream.bin")
+    (stream,) = tmp_path.glob("cache/*/documents")
     os.truncate(stream, 2)
     assert load_corpus([str(path)], BYTES, 4, cache_dir=cache).stream.tolist() == packed(["two"])
 
 
 @pytest.mark.parametrize("length", [2, 9, 10, 11, 100])
 def test_every_token_is_a_target_once_across_training_and_validation(length):
-    parts = Corpus(np.arange(length), np.empty((0, 4)), 3, "").split(0.25)
+    parts = Corpus(np.arange(length), 3).split(0.25)
     targets = [part.batch(range(len(part)))[1] for part in parts]
     assert [t for block in targets for t in block.flatten() if t != IGNORE] == list(range(1, length))
     assert [part.count(list(range(len(part))))[1] for part in parts] == [(t != IGNORE).sum() for t in targets]
@@ -187,11 +186,12 @@ def test_every_token_is_a_target_once_across_training_and_validation(length):
 
 @pytest.mark.parametrize("size", [1, 2, 10, 256, 257, 1000])
 def test_each_epoch_visits_every_window_once_in_a_fresh_order(size):
-    order = [i for step in range(size) for i in batch_indices(size, step, 3, seed=0)]
+    corpus = Corpus(np.arange(size + 1), 1)
+    order = [i for step in range(size) for i in step_rows(corpus, step, 3, seed=0)]
     epochs = [order[i * size : (i + 1) * size] for i in range(3)]
     assert all(sorted(epoch) == list(range(size)) for epoch in epochs)
     assert size < 10 or epochs[0] != epochs[1] != sorted(epochs[1])
-    assert batch_indices(size, 1, 3, seed=0, shuffle=False) == [i % size for i in (3, 4, 5)]
+    assert step_rows(corpus, 1, 3, seed=0, shuffle=False) == [i % size for i in (3, 4, 5)]
 
 
 def test_the_shuffle_is_even():
@@ -200,9 +200,9 @@ def test_the_shuffle_is_even():
 
 
 def test_a_late_step_of_a_trillion_tokens_needs_no_memory():
-    corpus = Corpus(np.broadcast_to(np.uint16(7), (10**12,)), np.empty((0, 2049)), 2048, "").split(0.01)[0]
+    corpus = Corpus(np.broadcast_to(np.uint16(7), (10**12,)), 2048).split(0.01)[0]
     tracemalloc.start()
-    inputs, _ = corpus.batch(batch_indices(len(corpus), 10**9, 4, seed=0))
+    inputs, _ = corpus.batch(step_rows(corpus, 10**9, 4, seed=0))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert (inputs == 7).all() and peak < 2**20
@@ -221,3 +221,10 @@ def test_a_cache_that_cannot_be_mapped_is_an_error_and_not_a_loop(tmp_path, text
     monkeypatch.setattr("numpy.memmap", lambda *_: open(tmp_path / "absent"))  # noqa: SIM115
     with pytest.raises(OSError, match="cannot be mapped"):
         load_corpus([str(text_file)], load_tokenizer("bytes"), 8, cache_dir=tmp_path)
+
+
+def test_stored_runs_keep_their_order_and_fingerprints(tmp_path):
+    """The values are those of release a5f63e1."""
+    corpus = load(tmp_path, jsonl_of([1, 2, 3, 4, 5], [6, 7]) + "\n" + JSONL)
+    assert corpus.fingerprint == "FP"
+    assert step_rows(corpus, 7, 5, seed=3) == ORDER

@@ -7,11 +7,14 @@ import numpy as np
 import pytest
 import torch
 
+import config
 import train
 from convert_weights import load_model
 from data import IGNORE
 from generate import generate
-from support.reading.examples import holds_examples, load_examples
+from support.reading.datasets import load_data, open_data
+from support.reading.kinds import Reading
+from support.reading.report import describe_data
 from support.running.messages import clear_errors
 from tokenizer import load_tokenizer
 
@@ -23,8 +26,14 @@ PAIRS = [('Say "é", twice;\nplease', "é, é"), ("2 + 2", "4")]
 
 def load(tmp_path, content, name="rows.jsonl", seq_len=200, fields=(), tokenizer=BYTES):
     (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-    assert holds_examples([str(tmp_path / name)], fields, "text")
-    return load_examples([str(tmp_path / name)], tokenizer, seq_len, fields)
+    return open_data([str(tmp_path / name)], tokenizer, seq_len, Reading(fields))
+
+
+def load_for_run(tmp_path, *flags, tokenizer=BYTES):
+    """Through the cache, of rows.jsonl."""
+    paths = [f"--data.train={tmp_path / 'rows.jsonl'}", f"--data.cache_dir={tmp_path / 'cache'}"]
+    settings = config.parse([*paths, "--train.batch_size=1", "--data.val_fraction=0", *flags])
+    return settings, *load_data(settings, tokenizer, 2048)
 
 
 def jsonl(rows):
@@ -37,7 +46,7 @@ def expected(question, answer):
 
 
 def as_lists(examples):
-    return [(ids.tolist(), labels.tolist()) for ids, labels in zip(examples.ids, examples.labels, strict=True)]
+    return [(ids.tolist(), labels.tolist()) for ids, labels in (examples[i] for i in range(len(examples)))]
 
 
 def table(delimiter=",", header=("prompt", "completion"), above=""):
@@ -89,13 +98,14 @@ def test_every_answer_is_a_target_with_its_end_token_which_is_also_the_padding_i
     assert targets[targets != IGNORE].tolist() == [*tokenizer.encode("é, é"), 2, *tokenizer.encode("4"), 2]
     prompt = tokenizer.encode_chat(chat[:3])[0]
     assert inputs[0, : len(prompt)].tolist() == prompt
-    assert "assistant\n⟦é, é<|im_end|>⟧\n" in examples.describe(tokenizer)
+    assert "assistant\n⟦é, é<|im_end|>⟧\n" in describe_data(*load_for_run(tmp_path, tokenizer=tokenizer), tokenizer, 1)
 
 
 def test_what_is_cut_or_has_no_targets_is_counted(tmp_path):
     rows = [{"prompt": p, "completion": c} for p, c in [("a", "b"), ("a", "b" * 99), ("a" * 99, "b"), ("a", "")]]
     examples = load(tmp_path, jsonl(rows), seq_len=30)
-    assert (len(examples), examples.truncated, examples.dropped, len(examples.ids[1])) == (2, 1, 2, 31)
+    assert (len(examples), examples.report.truncated, examples.report.left_out.total()) == (2, 1, 2)
+    assert examples[1].shape == (2, 31)
 
 
 @pytest.mark.parametrize(
@@ -109,7 +119,7 @@ def test_what_is_cut_or_has_no_targets_is_counted(tmp_path):
         ("a.jsonl", jsonl([{"input_ids": [1, 2], "labels": [1, IGNORE]}]), "no example has an answer"),
         ("a.csv", 'prompt,completion\n"a\nb",c\nd,secret,f\n', "a.csv:4: .*more cells"),
         ("a.csv", 'prompt,completion\n"secret,c\n', "a.csv:2: .*not valid CSV"),
-        ("a.csv", "question,answer\nsecret,b\n", "a.csv: expected .*prompt_field"),
+        ("a.csv", "this,that\na,b\n", "a.csv: expected .*prompt_field"),
     ],
 )
 def test_a_bad_row_is_named_and_never_quoted(tmp_path, name, content, message):
@@ -153,45 +163,46 @@ def test_examples_of_any_length_and_number_share_one_compiled_block(tmp_path, mo
 
 
 @pytest.mark.parametrize("in_processes", [False, True])
-def test_cached_examples_are_those_in_memory_with_the_same_fingerprint(tmp_path, monkeypatch, in_processes):
-    monkeypatch.setattr("examples.BLOCK", 200)
-    monkeypatch.setattr("examples.PROCESSES_PAY_FROM", 0 if in_processes else 10**9)
+def test_examples_are_tokenized_once_and_keep_the_fingerprints_of_stored_runs(tmp_path, monkeypatch, in_processes):
+    monkeypatch.setattr("support.reading.examples.BLOCK", 200)
+    monkeypatch.setattr("support.reading.examples.PROCESSES_PAY_FROM", 0 if in_processes else 10**9)
     pairs = [(f"q{i}", "a" * (1 + i % 5)) for i in range(40)]
-    (tmp_path / "rows").write_text(jsonl({"prompt": prompt, "completion": answer} for prompt, answer in pairs))
+    (tmp_path / "rows.jsonl").write_text(jsonl({"prompt": prompt, "completion": answer} for prompt, answer in pairs))
     rows = [expected(*pair) for pair in pairs]
-    for _ in range(2):
-        parts = load_examples(tmp_path / "rows", BYTES, 99, cache_dir=tmp_path / "cache").split(0.25)
+    for length in (200, 99):
+        _, *parts = load_for_run(tmp_path, "--data.hold_out=end", "--data.val_fraction=0.25", f"--data.seq_len={length}")
         for part, wanted in zip(parts, (rows[:30], rows[30:]), strict=True):
             content = b"".join(np.array(row, np.int32).tobytes() for row in wanted)
             assert as_lists(part) == wanted and part.fingerprint == hashlib.sha256(content).hexdigest()[:32]
             assert part.token_count == sum(len(ids) - 1 for ids, _ in wanted)
-        monkeypatch.setattr("examples.interpret", None)  # the second start tokenizes nothing
+        monkeypatch.setattr("support.reading.examples.interpret", None)  # the second start tokenizes nothing
 
 
 def test_the_cache_tells_lengths_fields_and_templates_apart(tmp_path, smollm):
-    (tmp_path / "rows").write_text(jsonl([{"prompt": "one", "completion": "two " * 50}]))
+    (tmp_path / "rows.jsonl").write_text(jsonl([{"prompt": "one", "completion": "two " * 50}]))
     other = load_tokenizer(smollm)
     other.chat_template = other.chat_template.replace("helpful", "terse")
     chat = load_tokenizer(smollm)
-    for arguments in [
-        (BYTES, 99),
-        (BYTES, 30),
-        (BYTES, 999),
+    for tokenizer, length, fields in [
+        (BYTES, 99, ()),
+        (BYTES, 999, ()),
+        (BYTES, 30, ()),
         (BYTES, 999, ("completion", "prompt")),
-        (chat, 99),
-        (other, 99),
+        (chat, 99, ()),
+        (other, 99, ()),
     ]:
-        cached = load_examples(tmp_path / "rows", *arguments, cache_dir=tmp_path / "cache")
-        assert as_lists(cached) == as_lists(load_examples(tmp_path / "rows", *arguments))
+        named = [f"--data.{key}_field={name}" for key, name in zip(("prompt", "response"), fields, strict=False)]
+        cached = load_for_run(tmp_path, f"--data.seq_len={length}", *named, tokenizer=tokenizer)[1]
+        assert as_lists(cached) == as_lists(open_data([tmp_path / "rows.jsonl"], tokenizer, length, Reading(fields)))
 
 
 def test_a_truncated_example_keeps_only_what_it_uses(tmp_path):
     examples = load(tmp_path, jsonl([{"prompt": "a", "completion": "b" * 10_000}]), seq_len=30)
-    assert examples.ids[0].base.nbytes == 2 * 31 * 4
+    assert examples.tokens.nbytes == 2 * 31 * 4
 
 
 def test_a_bad_row_that_a_worker_finds_is_a_users_mistake(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr("examples.PROCESSES_PAY_FROM", 0)
+    monkeypatch.setattr("support.reading.examples.PROCESSES_PAY_FROM", 0)
     with pytest.raises(SystemExit), clear_errors():
         load(tmp_path, jsonl([{"prompt": "a", "completion": "b"}, {"prompt": "a", "completion": "\ud83d"}]))
     assert "rows.jsonl:2: " in capsys.readouterr().err

@@ -3,35 +3,35 @@ import json
 import numpy as np
 import pytest
 
-from data import IGNORE, Corpus, Examples, Mixture
+from data import IGNORE, Corpus, Examples, Mixture, step_rows
 
 from helpers import assert_same_weights, cli, column, flags, rows_of, run, write_examples
 
 
 def constant(token, windows):
-    return Corpus(np.full(4 * windows + 1, token), np.empty((0, 5)), 4, str(token))
+    return Corpus(np.full(4 * windows + 1, token), 4, fingerprint=str(token))
 
 
 @pytest.mark.parametrize("weights", [(0.7, 0.2, 0.1), (1, 1, 1), (0.001, 0, 5), (3, 1e-4, 0)])
 def test_each_source_has_its_share_of_any_stretch_of_steps(weights):
     mixture = Mixture({"a": constant(0, 900), "b": constant(1, 7), "c": constant(2, 30)}, weights)
     for first in (0, 10**12):
-        rows = [row for step in range(first, first + 100) for row in mixture.step_rows(step, 100, 0, shuffle=False)]
+        rows = [row for step in range(first, first + 100) for row in step_rows(mixture, step, 100, 0, shuffle=False)]
         counts = np.bincount(mixture.batch(rows)[0][:, 0], minlength=3)
         assert len(rows) == 10_000 and np.abs(counts - 10_000 * np.array(weights) / sum(weights)).max() <= 2
 
 
 def test_each_source_goes_through_its_own_epochs_whatever_the_batch_size():
     mixture = Mixture({"a": constant(0, 90), "b": constant(1, 10)}, (3, 1))
-    rows = [row for step in range(40) for row in mixture.step_rows(step, 3, seed=5)]
+    rows = [row for step in range(40) for row in step_rows(mixture, step, 3, seed=5)]
     small = [row for row in rows if row >= 90]
     assert sorted(row for row in rows if row < 90) == list(range(90))
     assert sorted(small[:10]) == sorted(small[10:20]) == list(range(90, 100)) and small[:10] != small[10:20]
-    assert sorted(mixture.step_rows(0, 60, seed=5)) == sorted(rows[:60]) != sorted(mixture.step_rows(0, 60, seed=6))
+    assert sorted(step_rows(mixture, 0, 60, seed=5)) == sorted(rows[:60]) != sorted(step_rows(mixture, 0, 60, seed=6))
 
 
 def test_text_and_examples_share_a_batch():
-    examples = Examples([np.array([1, 2, 3])], [np.array([IGNORE, IGNORE, 3])])
+    examples = Examples(np.array([1, 2, 3, IGNORE, IGNORE, 3]), np.array([[0, 6]]))
     mixture = Mixture({"text": constant(9, 2), "chat": examples}, (1, 1))
     inputs, targets = mixture.batch([2, None, 0])
     assert inputs.tolist() == [[1, 2, 0, 0], [0] * 4, [9] * 4]

@@ -1,10 +1,12 @@
+import os
+
 import numpy as np
 import pytest
 
 from data import IGNORE
 from support.reading.datasets import open_data
 from support.reading.kinds import Reading
-from support.reading.token_files import load_token_files
+from support.running.messages import Mistake
 from tokenizer import load_tokenizer
 
 IDS = np.random.default_rng(0).integers(0, 257, 200)
@@ -45,14 +47,15 @@ def test_shards_join_end_to_end_unchanged_and_are_not_copied(tmp_path, shards, k
     batches = [part.batch(range(len(part))) for part in load(tmp_path, token_dtype).split(0.3)]
     assert [i for inputs, targets in batches for i in inputs[targets != IGNORE]] == IDS[:-1].tolist()
     assert [i for _, targets in batches for i in targets[targets != IGNORE]] == IDS[1:].tolist()
-    assert [path.name for path in tmp_path.glob("cache/*/*")] == ["meta.json"]
+    assert sorted(path.name for path in tmp_path.glob("cache/*/*")) == ["documents.index", "meta.json"]
 
 
-def test_large_ids_survive_and_the_fingerprint_follows_the_ids(tmp_path):
+def test_large_ids_survive_and_the_fingerprint_follows_the_ids(tmp_path, llama3_file):
+    tokenizer = load_tokenizer(llama3_file)
     fingerprints = set()
     for last in (7, 8):
         (tmp_path / f"{last}.bin").write_bytes(llmc([65535, 65536, 128255, last], 20240801, 7, "<u4"))
-        corpus = load_token_files([str(tmp_path)], [tmp_path / f"{last}.bin"], 128256, 3)
+        corpus = open_data([tmp_path / f"{last}.bin"], tokenizer, 3, Reading())
         assert corpus.batch([0])[1].tolist() == [[65536, 128255, last]]
         fingerprints.add(corpus.fingerprint)
     assert len(fingerprints) == 2
@@ -83,3 +86,25 @@ def test_other_arrays_are_refused(tmp_path, shards, array):
     np.save(shards / "a.npy", array)
     with pytest.raises(ValueError, match="whole numbers in one dimension"):
         load(tmp_path)
+
+
+@pytest.mark.parametrize("most_open", [0, 512])
+@pytest.mark.parametrize("ids", [IDS[::-1], IDS[:9]], ids=["other-ids", "shorter"])
+def test_a_shard_that_is_written_again_under_a_run_is_named(tmp_path, shards, monkeypatch, ids, most_open):
+    monkeypatch.setattr("support.reading.token_files.MOST_OPEN", most_open)
+    (shards / "a.bin").write_bytes(llmc(IDS))
+    os.utime(shards / "a.bin", (0, 0))
+    corpus = load(tmp_path)
+    assert corpus.batch([3])[0].tolist() == [IDS[21:28].tolist()]
+    (shards / "a.bin").write_bytes(llmc(ids))
+    with pytest.raises(Mistake, match="a.bin has changed"):
+        corpus.batch([3])
+    assert (corpus.batch([None])[1] == IGNORE).all()
+
+
+def test_a_run_keeps_a_shard_that_is_deleted_and_made_anew(tmp_path, shards):
+    (shards / "a.bin").write_bytes(llmc(IDS))
+    corpus = load(tmp_path)
+    (shards / "a.bin").unlink()
+    (shards / "a.bin").write_bytes(llmc(IDS[::-1]))
+    assert corpus.batch([3])[0].tolist() == [IDS[21:28].tolist()]

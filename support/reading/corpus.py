@@ -1,36 +1,73 @@
 """Documents to a stream of tokens in the cache."""
 
-import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from functools import partial
+from itertools import groupby
+from typing import NamedTuple
 
 import numpy as np
 
 from data import Corpus
-from support.reading.cache import WORKERS, cached, in_order
-from support.reading.documents import read_documents
-from support.reading.files import BLOCK, Content, as_list, check_ids, find_files, map_array, with_progress
+from support.reading.cache import Create, Request, Writer, cached
+from support.reading.documents import Content, read_documents
+from support.reading.files import BLOCK
 from support.reading.tally import Report
-from support.running.messages import Mistake
+from support.reading.tokenizing import WORKERS, check_ids, check_lossless, id_type, in_order, with_progress
+from support.running.messages import Mistake, as_mistake
+from tokenizer import Tokenizer
 
 
 class Part(NamedTuple):
     file: str
     where: str
-    content: Content  # a document, or a part of a long one
+    content: Content  # a document, or a part of a long one: text, raw bytes, or ids that came ready-made
     opens: bool
     closes: bool
 
 
-def read_jobs(files: list[Path], text_field: str | None, encoding: str, report: Report) -> Iterator[list[Part]]:
-    """The documents of these files, in lists that are each worth a thread's while."""
+def load_text(request: Request) -> Corpus:
+    tokenizer, reading = request.tokenizer, request.reading
+    if reading.raw and (tokenizer.vocab_size, tokenizer.eos_id) != (257, 256):
+        raise Mistake("raw bytes need the bytes tokenizer")
+    recipe = [tokenizer.fingerprint, reading.raw, reading.text_field, reading.encoding, request.allow_lossy]
+    report, files = cached(request, recipe, partial(_write, request))
+    stream = files["documents"].view(id_type(tokenizer))
+    ready_made = files["sequences"].view(id_type(tokenizer)).reshape(-1, request.seq_len + 1)
+    corpus = Corpus(stream, request.seq_len, ready_made, report.fingerprint, report)
+    if corpus.token_count == 0:
+        raise Mistake(f"{', '.join(request.sources)}: there is no text in {'them' if request.files[1:] else 'it'}")
+    return corpus
+
+
+def _write(request: Request, create: Create, report: Report) -> None:
+    tokenizer = request.tokenizer
+    stream, ready_made = Writer(create, report, "documents"), Writer(create, report, "sequences")
+    with ThreadPoolExecutor(WORKERS) as pool:  # the tokenizers release the GIL, so threads run in parallel
+        for job in in_order(pool, partial(_encode_job, request), _jobs(request, report)):
+            for part, ids in job:
+                if isinstance(part.content, str):
+                    report.controls.update(tokenizer.count_controls(part.content))
+                elif isinstance(part.content, np.ndarray):
+                    report.only_for = request.seq_len
+                    if len(ids) == request.seq_len + 1:
+                        ready_made.add(part.file, ids, ids)
+                        continue
+                    if ids[-1] != tokenizer.eos_id:
+                        ids = np.insert(ids, len(ids), tokenizer.eos_id)
+                needs_start = stream.end == 0 and ids[0] != tokenizer.start_id  # or its first token is no target
+                stream.add(part.file, np.insert(ids, 0, tokenizer.start_id) if needs_start else ids, ids, part.closes)
+    report.fingerprint = stream.hash_of_all.hexdigest()[:16] + ready_made.hash_of_all.hexdigest()[:16]
+
+
+def _jobs(request: Request, report: Report) -> Iterator[list[Part]]:
+    """The documents, in lists that are each worth a thread's while."""
+    text_field = None if request.reading.raw else request.reading.text_field
     job: list[Part] = []
     size = 0
     is_open = False
-    for file, progress in with_progress(files):
-        for where, content, closes in read_documents(file, text_field, progress, encoding, report):
+    for file, progress in with_progress(request.files):
+        for where, content, closes in read_documents(file, text_field, progress, request.reading.encoding, report):
             if len(content) or is_open:
                 job.append(Part(str(file), where, content, not is_open, closes))
                 size += len(content)
@@ -41,97 +78,24 @@ def read_jobs(files: list[Path], text_field: str | None, encoding: str, report: 
     yield job
 
 
-class Tokenizer(Protocol):
-    bos_id: int | None
-    eos_id: int
-
-    @property
-    def vocab_size(self) -> int: ...
-    @property
-    def fingerprint(self) -> str: ...
-    def encode_array(self, text: str, continues: bool = False) -> np.ndarray: ...
-
-
-def load_corpus(
-    sources: Sequence[str],
-    tokenizer: Tokenizer,
-    seq_len: int,
-    text_field: str | None = "text",
-    cache_dir: str = "",
-    encoding: str = "",
-    files: list[Path] | None = None,
-    keep_old: bool = False,
-) -> Corpus:
-    """Open the tokens of `sources`, or of the chosen `files` among them, and make them first if they are not cached.
-
-    With `text_field=None` the files are raw bytes. `keep_old` spares the tokens of earlier states of the files.
-    """
-    if text_field is None and (tokenizer.vocab_size, tokenizer.eos_id) != (257, 256):
-        raise Mistake("raw bytes need the bytes tokenizer")
-    files = files or find_files(sources)
-    dtype = "<u2" if tokenizer.vocab_size <= 2**16 else "<u4"
-
-    def write(folder: Path, report: Report) -> tuple[str, bool]:
-        return _write_tokens(folder, read_jobs(files, text_field, encoding, report), tokenizer, seq_len, dtype, report)
-
-    recipe = [tokenizer.fingerprint, text_field, encoding]
-    fingerprint, report = cached(cache_dir, sources, recipe, files, seq_len, write, keep_old)
-    stream = map_array(Path(report.cache, "stream.bin"), dtype)
-    rows = map_array(Path(report.cache, "rows.bin"), dtype).reshape(-1, seq_len + 1)
-    corpus = Corpus(stream, rows, seq_len, fingerprint, report)
-    if corpus.token_count == 0:
-        raise Mistake(f"{', '.join(as_list(sources))}: there is no text in {'them' if files[1:] else 'it'}")
-    return corpus
+def _encode_job(request: Request, job: list[Part]) -> list[tuple[Part, np.ndarray]]:
+    if not request.allow_lossy:
+        for file, parts in groupby(job, lambda part: part.file):
+            check_lossless(request.tokenizer, [part.content for part in parts if isinstance(part.content, str)], file)
+    return [(part, _encode(part, request.tokenizer)) for part in job]
 
 
 def _encode(part: Part, tokenizer: Tokenizer) -> np.ndarray:
     """A document is BOS, if the model has one, then its text, then the end-of-text token."""
+    dtype = id_type(tokenizer)
     if isinstance(part.content, np.ndarray):
         check_ids(part.content, tokenizer.vocab_size, part.where)
-        return part.content
-    before = [tokenizer.bos_id] if part.opens and tokenizer.bos_id is not None else []
-    after = [tokenizer.eos_id] if part.closes else []
+        return part.content.astype(dtype)
     if isinstance(part.content, bytes):
         ids = np.frombuffer(part.content, np.uint8)
     else:
-        ids = tokenizer.encode_array(part.content, not part.opens)
-    return np.concatenate([np.array(before, int), ids, np.array(after, int)])
-
-
-def _write_tokens(
-    folder: Path, jobs: Iterator[list[Part]], tokenizer: Tokenizer, seq_len: int, dtype: str, report: Report
-) -> tuple[str, bool]:
-    """Returns the fingerprint, and whether some documents came as ids, where seq_len decides which are rows."""
-
-    def encode_job(job: list[Part]) -> list[tuple[Part, np.ndarray]]:
-        return [(part, _encode(part, tokenizer)) for part in job]
-
-    start = tokenizer.eos_id if tokenizer.bos_id is None else tokenizer.bos_id
-    count_controls: Any = getattr(tokenizer, "count_controls", lambda text: {})
-    stream_hash, rows_hash = hashlib.sha256(), hashlib.sha256()
-    has_ids = False
-    with (
-        ThreadPoolExecutor(WORKERS) as pool,  # the tokenizers release the GIL, so threads run in parallel
-        (folder / "stream.bin").open("wb") as stream,
-        (folder / "rows.bin").open("wb") as rows,
-    ):
-        for part, ids in in_order(pool, encode_job, jobs):
-            came_as_ids = isinstance(part.content, np.ndarray)
-            if came_as_ids and len(ids) == seq_len + 1:
-                target, digest = rows, rows_hash
-                report.sequences[part.file] += 1
-            else:
-                target, digest = stream, stream_hash
-                if came_as_ids and ids[-1] != tokenizer.eos_id:
-                    ids = np.append(ids, tokenizer.eos_id)
-                if stream.tell() == 0 and ids[0] != start:  # so that the very first token is a target too
-                    ids = np.append(start, ids)
-                report.tokens[part.file] += len(ids)
-            content = ids.astype(dtype).tobytes()
-            target.write(content)
-            digest.update(content)
-            report.add(part.file, content, rows=int(part.closes))
-            if isinstance(part.content, str):
-                report.controls.update(count_controls(part.content))
-            has_ids = has_ids or came_as_ids
-    return stream_hash.hexdigest()[:16] + rows_hash.hexdigest()[:16], has_ids
+        with as_mistake(part.where):
+            ids = tokenizer.encode_array(part.content, not part.opens)
+    before = [tokenizer.bos_id] if part.opens and tokenizer.bos_id is not None else []
+    after = [tokenizer.eos_id] if part.closes else []
+    return np.concatenate([before, ids, after], dtype=dtype, casting="unsafe")

@@ -1,107 +1,48 @@
 """What start-up says about the data: what is used, what is left out and why, and where validation comes from."""
 
-import os
-import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from config import Config
-from data import Corpus, Examples, Mixture, parts_of
+from data import IGNORE, Data, Examples, Mixture, parts_of
 from support.reading.tally import Report
-from support.running.messages import printable
 from tokenizer import Tokenizer
 
-Data = Corpus | Examples | Mixture
-HELD_OUT_NAME = re.compile(r"(?<![a-z])(test|val|valid|validation|dev|eval)(?![a-z])")
+if TYPE_CHECKING:
+    from config import Config
 
 
-def describe_data(config: Config, train: Data, val: Data, tokenizer: Tokenizer, steps: int) -> str:
+def describe_data(config: "Config", train: Data, val: Data, tokenizer: Tokenizer, steps: int) -> str:
+    if config.privacy.is_on:  # of the rows, only their count is public
+        return (
+            f"private {_counted(len(train), 'example')}, which are neither shown nor written to disk. "
+            f"Each is cut at {config.data.seq_len:,} tokens, and {len(val):,} public ones are validated on"
+        )
     lines = [f"data    {train.token_count:,} training and {val.token_count:,} validation tokens"]
     reports = [part.report for part in parts_of(train)]
     if isinstance(train, Mixture):
         for (name, part), share in zip(train.parts.items(), train.shares, strict=True):
-            epochs = f", {float(share) * steps * config.train.batch_size / len(part):.2f} epochs" if steps else ""
-            lines.append(f"source  {name}: {float(share):.1%} of the sequences{epochs}; {_extent(part.report)}")
+            epochs = float(share) * steps * config.train.batch_size / len(part)
+            size = f"{float(share):.1%} of the sequences, {epochs:.2f} epochs"
+            lines.append(f"source  {name}: {size}; {_extent(part.report)}")
     else:
         lines.append(f"files   {_extent(train.report)}")
-    trained = [name for report in reports for name in report.digests]
     if config.data.val:
-        held = [part.report for part in parts_of(val)]
-        lines.append(f"val     {'; '.join(map(_extent, held))}")
-        both = sorted({name for report in held for name in report.digests}.intersection(trained))
-        if both:
-            lines.append(f"note    {_some(both)}: in data.train too, so not held out; data.exclude mends that")
-        reports += held
+        lines.append(f"val     {'; '.join(_extent(part.report) for part in parts_of(val))}")
+        reports += [part.report for part in parts_of(val)]
     elif len(val):
-        lines += _hold_out(val)
-    lines += _splits(trained)
+        lines.append(f"val     held out from the end of {'the data' if config.data.hold_out == 'end' else 'each file'}")
+    elif config.data.val_fraction != 0:
+        lines.append(f"val     none: {reports[0].no_hold_out or 'there are too few different rows to spare any'}")
     if config.data.exclude and not any("in data.exclude" in report.skipped.values() for report in reports):
         lines.append("note    data.exclude matches no file")
-    lines += notes(reports, config.privacy.is_on)
-    examples = [part for part in parts_of(train) if isinstance(part, Examples)]
-    if examples and config.privacy.is_on:
-        lines += _private_notes(examples[0])
-    elif examples:
-        lines.append(examples[0].describe(tokenizer))
-    return printable("\n".join(lines))
+    lines += notes(reports)
+    lines += [_first_example(part, tokenizer) for part in parts_of(train) if isinstance(part, Examples)][:1]
+    return "\n".join(lines)
 
 
-def _some(names: Iterable[str], most: int = 3) -> str:
-    shown = [Path(name).name for name in names]
-    return ", ".join(shown[:most]) + (f" and {len(shown) - most:,} more" if len(shown) > most else "")
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
-def _extent(report: Report) -> str:
-    rows = report.rows.total()
-    noun = "document" if report.tokens else "row"
-    content = _counted(rows, noun) if rows else "token ids"
-    cut = f", {report.truncated:,} of them truncated" if report.truncated else ""
-    return f"{content} in {_counted(len(report.digests), 'file')} ({_some(report.digests)}){cut}"
-
-
-def _tail(sizes: Counter[str], amount: int) -> dict[str, bool]:
-    """The files that hold the last `amount` of these sizes, and for each whether that is all of it."""
-    files = {}
-    for name in reversed(sizes):
-        if amount > 0 and sizes[name]:
-            files[name] = sizes[name] <= amount
-            amount -= sizes[name]
-    return dict(reversed(files.items()))
-
-
-def _hold_out(val: Data) -> list[str]:
-    files: dict[str, bool] = {}
-    for part in parts_of(val):
-        if isinstance(part, Examples):
-            files |= _tail(part.report.sequences, len(part))
-        else:
-            files |= _tail(part.report.sequences, len(part.rows)) | _tail(part.report.tokens, len(part.stream) - 1)
-    lines = [f"val     held out from the end of {_some(files)}"]
-    whole = [name for name, is_whole in files.items() if is_whole]
-    if whole:
-        advice = "with data.weights, each entry of data.train has its own hold-out"
-        lines.append(f"note    {_some(whole)}: held out whole for validation, and never trained on; {advice}")
-    return lines
-
-
-def _splits(files: list[str]) -> list[str]:
-    """A data set's folder holds its test split beside its training split."""
-    if len(files) < 2:
-        return []
-    common = os.path.commonpath(files)
-    below = {name: os.path.relpath(name, common).lower() for name in files}
-    held = [name for name in files if HELD_OUT_NAME.search(below[name])]
-    if not held or not any("train" in name for name in below.values()):
-        return []
-    return [f"note    {_some(held)}: read as training data, despite the name; see data.exclude and data.val"]
-
-
-def notes(reports: list[Report], is_private: bool = False) -> list[str]:
+def notes(reports: list[Report]) -> list[str]:
     """All that was left out, or stayed unused."""
     lines = []
     used = {name for report in reports for name in report.digests}
@@ -123,20 +64,34 @@ def notes(reports: list[Report], is_private: bool = False) -> list[str]:
     controls: Counter[str] = sum((report.controls for report in reports), Counter())
     if controls:
         spelt = ", ".join(f"{name} {_counted(count, 'time')}" for name, count in controls.most_common(5))
-        spelt = f"control tokens {_counted(controls.total(), 'time')}" if is_private else spelt
         lines.append(f"note    the data spells {spelt}. That stays text, unless data.special_tokens names the token")
     return lines
 
 
-def _private_notes(examples: Examples) -> list[str]:
-    """Counts only, and no content."""
-    lines = [f"private {_counted(len(examples), 'example')}, which are neither shown nor written to disk"]
-    copies = Counter(ids.tobytes() for ids in examples.ids)
-    repeats = len(examples) - len(copies)
-    if repeats:
-        most = max(copies.values())
-        lines.append(
-            f"warning {_counted(repeats, 'example')} repeated: the guarantee is for one row, and a row that is "
-            f"there {most} times can spend {most} times the epsilon or more. Remove the duplicates"
-        )
-    return lines
+def _first_example(examples: Examples, tokenizer: Tokenizer) -> str:
+    """As the model sees it."""
+    names = {i: name.encode() for name, i in tokenizer.special.items()}
+    shown = b""
+    was_trained = False
+    for token, label in examples[0].T:
+        if (label != IGNORE) != was_trained:
+            shown += ("⟧" if was_trained else "⟦").encode()
+            was_trained = not was_trained
+        shown += names.get(token, tokenizer.pieces[token])
+    return f"{_counted(len(examples), 'example')}. The first, with its ⟦trained part⟧:\n{shown.decode(errors='replace')}⟧"
+
+
+def _extent(report: Report) -> str:
+    rows = _counted(report.documents.total() + report.sequences.total(), "document" if report.documents else "row")
+    content = rows if "sequences" in report.index else "token ids"
+    cut = f", {report.truncated:,} of them truncated" if report.truncated else ""
+    return f"{content} in {_counted(len(report.digests), 'file')} ({_some(report.digests)}){cut}"
+
+
+def _some(names: Iterable[str], most: int = 3) -> str:
+    shown = [Path(name).name for name in names]
+    return ", ".join(shown[:most]) + (f" and {len(shown) - most:,} more" if len(shown) > most else "")
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
