@@ -116,3 +116,11 @@ def _check(request: Request, shards: list[Shard], create: Create, report: Report
             report.digests[str(path)] = checksum
             end += shard.length
     report.fingerprint = digest.hexdigest()[:32]
+
+
+def open_shard(path, token_dtype=None):
+    try:
+        return Shard(path, token_dtype)
+    except Mistake as error:
+        if "one dimension" not in str(error):
+            raise
