@@ -226,5 +226,5 @@ def test_a_cache_that_cannot_be_mapped_is_an_error_and_not_a_loop(tmp_path, text
 def test_stored_runs_keep_their_order_and_fingerprints(tmp_path):
     """The values are those of release a5f63e1."""
     corpus = load(tmp_path, jsonl_of([1, 2, 3, 4, 5], [6, 7]) + "\n" + JSONL)
-    assert corpus.fingerprint == "FP"
-    assert step_rows(corpus, 7, 5, seed=3) == ORDER
+    assert corpus.fingerprint == "473ab4c362ee37c96ca637cc10a30392"
+    assert step_rows(corpus, 7, 5, seed=3) == [5, 18, 22, 21, 19]

@@ -72,8 +72,8 @@ def load_data(config: "Config", tokenizer: Tokenizer, context: int) -> tuple[Dat
         train, held = [first for first, _ in halves], [last for _, last in halves]
     else:
         barred = list(val)
-        for group in splits:
-            with suppress(Mistake):  # there may be none, or a test split without answers
+        for group in (group for group in splits if group[0]):
+            with suppress(Mistake):  # a test split may have no answers
                 barred.append(load(group, limit if group[1].kind == "examples" else settings.seq_len))
         train = [without_repeats(part) if reading.is_private else part for part in train]
         train, held = divide(train, barred, fraction, least=config.train.batch_size)

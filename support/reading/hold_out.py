@@ -67,7 +67,7 @@ class Shelf:
         for first, stop in self.files.values() if fraction else ():
             start, end = self.start_of(first), self.start_of(stop)
             owed += fraction * (end - start)
-            is_last_chance = stop == len(self.hashes) and not items
+            is_last_chance = stop == len(self.hashes) and not items and end - start > 1
             if owed >= sequence or (has_few and end - start >= 10) or is_last_chance:
                 size = math.ceil(min(owed, max(fraction, 0.5) * (end - start)))
                 whole = bisect_left(range(stop), end - size, first, key=self.start_of)  # the first item that fits
