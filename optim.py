@@ -5,9 +5,12 @@
     step_in_backward(optimizer)  # optional: from here on, backward() is the whole step
     model(torch.tensor([1, 2])).sum().backward()
 
-Each optimizer is a rule: a plain function from fp32 weights to new fp32 weights. Its class keeps the state and calls
-`apply`, which does the rest for all of them. It takes this rank's rows under FSDP, works on a few rows at a time, and
-rounds the result stochastically if the weights are stored in bf16 or int8, so that they need no fp32 master copy.
+Each optimizer is a rule, a plain function from fp32 weights to new fp32 weights, beside a class that keeps its state.
+The class calls `apply`, which runs the rule on this rank's rows, a few at a time. If the weights are stored in bf16 or
+int8, it rounds the result stochastically, so that they need no fp32 master copy.
+
+The contract with quant.py: a weight that has the method `store` is int8. `dequantize()` reads it as fp32, and
+`store(new, noise)` writes it. A weight that has `latent` only wraps those floats, and they are what is updated.
 
 Any optimizer class that is added to this file can be chosen by its name: --optim.name Lion.
 """
@@ -16,11 +19,10 @@ import difflib
 import importlib
 import inspect
 import math
-import warnings
 import zlib
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
-from typing import Any
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -28,11 +30,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-Group = dict[str, Any]
-State = dict[str, Any]
+Group = State = dict[str, Any]
 Params = Iterable[Tensor] | Iterable[Group]
-ALIASES = {"bnb_adamw8bit": "bitsandbytes.optim.AdamW8bit", "bnb_paged_adamw": "bitsandbytes.optim.PagedAdamW"}
-CHUNK = {"cpu": 2**18}  # weights updated at a time: on a CPU, few enough for the temporaries to stay in cache
+Rule = Callable[..., Tensor]
 
 
 def lr_factor(
@@ -47,11 +47,13 @@ def lr_factor(
 ) -> float:
     """The share of the peak learning rate at `step`, which counts from 0. It is `final` just after the last step."""
     warmup = in_steps(warmup, steps)
+    stable_until = max(warmup, steps - in_steps(decay, steps))
+    decay_starts = {"constant": steps, "cosine": warmup, "linear": warmup, "polynomial": warmup, "wsd": stable_until}
+    if name not in decay_starts or tail not in ("linear", "cosine"):
+        raise ValueError(f"a schedule is {', '.join(decay_starts)}, with a linear or cosine tail; not {name}, {tail}")
     if step < warmup:
         return (step + 1) / warmup
-    stable_until = max(warmup, steps - in_steps(decay, steps))
-    start = {"constant": steps, "cosine": warmup, "polynomial": warmup, "wsd": stable_until}[name]
-    progress = min(1, max(0, step - start) / max(1, steps - start))  # through the decay, from 0 to 1
+    progress = min(1, max(0, step - decay_starts[name]) / max(1, steps - decay_starts[name]))  # from 0 to 1
     if name == "cosine" or (name == "wsd" and tail == "cosine"):
         return final + (1 - final) * (1 + math.cos(math.pi * progress)) / 2
     return final + (1 - final) * (1 - progress) ** (power if name == "polynomial" else 1)
@@ -63,9 +65,15 @@ def in_steps(length: float, steps: int) -> float:
 
 
 def parameter_groups(model: nn.Module, weight_decay: float) -> list[Group]:
-    """The trainable parameters by their "kind": hidden, embedding, head or vector. Vectors do not decay."""
-    kinds: dict[Tensor | None, str] = {_head_weight(model): "head"}
-    kinds |= {module.weight: "embedding" for module in model.modules() if isinstance(module, nn.Embedding)}
+    """The trainable parameters by their "kind": hidden, embedding, head or vector. Vectors do not decay.
+
+    The head is `model.head_weight`, or else the last linear layer, if that is shaped like an embedding.
+    """
+    embeddings = [module.weight for module in model.modules() if isinstance(module, nn.Embedding)]
+    linears = [module.weight for module in model.modules() if isinstance(module, nn.Linear)]
+    has_head = linears and any(linears[-1].shape == weight.shape for weight in embeddings)
+    head = getattr(model, "head_weight", linears[-1] if has_head else None)
+    kinds = {head: "head"} | dict.fromkeys(embeddings, "embedding")
     groups: dict[str, Group] = {}
     for p in model.parameters():
         if p.requires_grad:
@@ -75,26 +83,17 @@ def parameter_groups(model: nn.Module, weight_decay: float) -> list[Group]:
     return list(groups.values())
 
 
-def _head_weight(model: Any) -> Tensor | None:
-    """What the model calls its head_weight, or else its last linear layer's, if that is shaped like an embedding."""
-    if hasattr(model, "head_weight"):
-        return model.head_weight
-    linears = [module.weight for module in model.modules() if isinstance(module, nn.Linear)]
-    shapes = [module.weight.shape for module in model.modules() if isinstance(module, nn.Embedding)]
-    return linears[-1] if linears and linears[-1].shape in shapes else None
-
-
 class _RowWise(Optimizer):
     """What our optimizers share. `compiler` is torch.compile or the like, to fuse each rule into one kernel."""
 
-    compiled_update: Callable[..., None] | None = None
+    update: Callable[[Any, State, Group], None]  # each class's own: the step of one parameter
+    compiled: Callable[..., None] | None = None
 
     def __init__(self, params: Params, defaults: Group, seed: int, compiler: Callable[..., Any] | None) -> None:
         if not all(0 <= beta < 1 for beta in defaults.get("betas", ())) or defaults["lr"] < 0:
             raise ValueError("lr must not be negative, and betas must be at least 0 and below 1")
         super().__init__(params, defaults | {"seed": seed})
-        if compiler:
-            self.compiled_update = compiler(_update_rows, dynamic=True)
+        self.compiled = compiler(_update_rows, dynamic=True) if compiler else None
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -105,18 +104,12 @@ class _RowWise(Optimizer):
 
     def update_all(self, params: list[Any], group: Group) -> None:
         for p in params:
-            self.update(p, p.grad, self.state[p], group)
+            self.update(p, self.state[p], group)
 
-    def update(self, p: Tensor, grad: Tensor, state: State, group: Group) -> None:
-        raise NotImplementedError
-
-    def apply(
-        self, rule: Callable[..., Tensor], p: Tensor, group: Group, tensors: list[Tensor], numbers: list[float]
-    ) -> None:
-        """p ← rule(p, *tensors, numbers), and count the step. The rule may change the tensors, which are its state."""
-        state = self.state[p]
-        state["steps"] = state.get("steps", 0) + 1
-        _apply_by_rows(rule, p, tensors, numbers, f"{group['seed']} {state['steps']}", self.compiled_update)
+    def apply(self, rule: Rule, p: Tensor, group: Group, tensors: dict[str, Tensor], **numbers: float) -> None:
+        """p ← rule(p, **tensors, **numbers), and count the step. The rule updates its state in place."""
+        steps = self.state[p]["steps"] = self.state[p].get("steps", 0) + 1
+        _apply_by_rows(rule, p, tensors, numbers, f"{group['seed']} {steps}", self.compiled)
 
     def load_state_dict(self, state_dict: State) -> None:
         """As torch's, but state keeps its dtype: torch would cast it to that of the parameter."""
@@ -135,28 +128,13 @@ class _RowWise(Optimizer):
 # AdamW, with 32 or 8 bits of state.
 
 
-def _adamw(weight: Tensor, grad: Tensor, m: Tensor, v: Tensor, numbers: Any) -> Tensor:
-    shrink, step_size, beta1, beta2, eps = numbers
+def adamw(
+    weight: Tensor, grad: Tensor, m: Tensor, v: Tensor, lr: float, shrink: float, beta1: float, beta2: float, eps: float
+) -> Tensor:
     m.mul_(beta1).add_(grad * (1 - beta1))  # m ← β₁·m + (1 - β₁)·g
     v.mul_(beta2).add_(grad.square().mul_(1 - beta2))  # v ← β₂·v + (1 - β₂)·g²
     direction = m / v.sqrt().add_(eps)
-    return direction.mul_(-step_size).add_(weight * shrink)  # θ ← (1 - lr·decay)·θ - lr·m / (√v + ε)
-
-
-def _adamw_numbers(state: State, group: Group) -> list[float]:
-    """m and v start at zero, so they are too small at first. The correction is folded into the step size and ε."""
-    beta1, beta2 = group["betas"]
-    step = state.get("steps", 0) + 1
-    m_bias = 1 - beta1**step
-    root_bias = math.sqrt(1 - beta2**step)
-    shrink = 1 - group["lr"] * group["weight_decay"]
-    return [shrink, group["lr"] * root_bias / m_bias, beta1, beta2, group["eps"] * root_bias]
-
-
-def _step_adamw(optimizer: _RowWise, p: Tensor, grad: Tensor, state: State, group: Group) -> None:
-    if "m" not in state:
-        state.update(m=zeros_like(p), v=zeros_like(p))
-    optimizer.apply(_adamw, p, group, [grad, state["m"], state["v"]], _adamw_numbers(state, group))
+    return direction.mul_(-lr).add_(weight * shrink)  # θ ← shrink·θ - lr·m / (√v + ε)
 
 
 class AdamW(_RowWise):
@@ -174,40 +152,33 @@ class AdamW(_RowWise):
     ) -> None:
         super().__init__(params, {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}, seed, compiler)
 
-    def update(self, p: Tensor, grad: Tensor, state: State, group: Group) -> None:
-        _step_adamw(self, p, grad, state, group)
+    def update(self, p: Any, state: State, group: Group) -> None:
+        if not state:
+            state.update(m=zeros_like(p), v=zeros_like(p))
+        self.apply(adamw, p, group, {"grad": p.grad, "m": state["m"], "v": state["v"]}, **self.numbers(state, group))
+
+    def numbers(self, state: State, group: Group) -> dict[str, float]:
+        """m and v start at zero, so they are too small at first. The correction is folded into the rate and ε."""
+        beta1, beta2 = group["betas"]
+        step = state.get("steps", 0) + 1
+        root_bias = math.sqrt(1 - beta2**step)
+        lr = group["lr"] * root_bias / (1 - beta1**step)
+        return {"lr": lr, "shrink": _shrink(group), "beta1": beta1, "beta2": beta2, "eps": group["eps"] * root_bias}
 
 
-class AdamW8bit(AdamW):
-    """AdamW with one byte for each moment (after arXiv 2110.02861): 2.06 bytes of state a weight, not 8.
-
-    Within a block, m = scale · code · |code| and √v = scale · code², with the scale set by the block's largest value.
-    Squared codes are as fine near zero as the paper's table, and take a square root to find, not a search.
-    A group with "kind": "embedding" keeps fp32 state, since rare rows need their history.
-    """
-
-    def update(self, p: Tensor, grad: Tensor, state: State, group: Group) -> None:
-        if not state and group.get("kind") != "embedding" and block_size(p.shape):
-            count = math.prod(p.shape[1:]) // block_size(p.shape)
-            state.update(m=zeros_like(p, torch.int8), v=zeros_like(p, torch.uint8))
-            state.update(m_scale=zeros_like(p, columns=count), v_scale=zeros_like(p, columns=count))
-        if "m_scale" not in state:
-            _step_adamw(self, p, grad, state, group)
-            return
-        count = state["m_scale"].shape[1]
-        blocks = [local(t).flatten(1).unflatten(1, (count, -1)) for t in (grad, state["m"], state["v"])]
-        self.apply(_adamw8bit, p, group, [*blocks, state["m_scale"], state["v_scale"]], _adamw_numbers(state, group))
+def _shrink(group: Group) -> float:
+    """Weight decay: each step multiplies the weights by this."""
+    return 1 - group["lr"] * group["weight_decay"]
 
 
-def _adamw8bit(
-    weight: Tensor, grad: Tensor, m_codes: Tensor, v_codes: Tensor, m_scale: Tensor, v_scale: Tensor, numbers: Any
+def adamw8bit(
+    weight: Tensor, grad: Tensor, m_codes: Tensor, v_codes: Tensor, m_scale: Tensor, v_scale: Tensor, **numbers: float
 ) -> Tensor:
     """Decode the moments, take AdamW's step, and encode them again. Codes are (rows, blocks in a row, block size)."""
     m = m_codes.float()
     m.mul_(m.abs()).mul_(m_scale[..., None])
-    v = v_codes.float()
-    v.square_().mul_(v_scale[..., None]).square_()
-    new = _adamw(weight.reshape(m.shape), grad, m, v, numbers)
+    v = v_codes.float().square_().mul_(v_scale[..., None]).square_()
+    new = adamw(weight.reshape(m.shape), grad, m, v, **numbers)
     m_codes.copy_(_encode(m.abs(), 127, m_scale).mul_(m.sign()))
     v_codes.copy_(_encode(v.sqrt_(), 255, v_scale).clamp_(min=1))  # so that no update is divided by a v of nothing
     return new.view(weight.shape)
@@ -220,22 +191,35 @@ def _encode(size: Tensor, top: int, scales: Tensor) -> Tensor:
     return size.div_(scale).sqrt_().round_()
 
 
-def block_size(shape: torch.Size) -> int:
-    """How many neighbours share a scale in AdamW8bit, or 0 if the tensor is too small or too narrow to be worth it.
+class AdamW8bit(AdamW):
+    """AdamW with one byte for each moment (after arXiv 2110.02861): 2.06 bytes of state a weight, not 8.
 
-    Blocks lie inside rows. FSDP splits by rows, so the state is the same on any number of ranks.
+    Within a block, m = scale · code · |code| and √v = scale · code², with the scale set by the block's largest value.
+    Squared codes are as fine near zero as the paper's table, and take a square root to find, not a search.
+    A group with "kind": "embedding" keeps fp32 state, since rare rows need their history.
     """
-    columns = math.prod(shape[1:])
-    if shape.numel() < 4096 or columns < 80:
-        return 0
-    return next((size for size in range(128, columns) if columns % size == 0), columns)
+
+    def update(self, p: Any, state: State, group: Group) -> None:
+        columns = math.prod(p.shape[1:])
+        if not state and group.get("kind") != "embedding" and p.numel() >= 4096 and columns >= 80:
+            # Blocks lie inside rows. FSDP splits by rows, so the state is the same on any number of ranks.
+            block_size = next((size for size in range(128, columns) if columns % size == 0), columns)
+            state.update(m=zeros_like(p, torch.int8), v=zeros_like(p, torch.uint8))
+            state.update({name: zeros_like(p, columns=columns // block_size) for name in ("m_scale", "v_scale")})
+        if "m_scale" not in state:
+            return super().update(p, state, group)
+        scales = {"m_scale": state["m_scale"], "v_scale": state["v_scale"]}
+        whole = {"grad": p.grad, "m_codes": state["m"], "v_codes": state["v"]}
+        blocks = {name: local(t).flatten(1).unflatten(1, (state["m_scale"].shape[1], -1)) for name, t in whole.items()}
+        self.apply(adamw8bit, p, group, blocks | scales, **self.numbers(state, group))
 
 
 # Sophia.
 
 
-def _sophia(weight: Tensor, grad: Tensor, m: Tensor, h: Tensor, numbers: Any) -> Tensor:
-    shrink, lr, beta1, rho = numbers
+def sophia(
+    weight: Tensor, grad: Tensor, m: Tensor, h: Tensor, lr: float, shrink: float, beta1: float, rho: float
+) -> Tensor:
     m.mul_(beta1).add_(grad * (1 - beta1))
     direction = (m / (h * rho).add_(1e-15)).clamp_(-1, 1)
     return direction.mul_(-lr).add_(weight * shrink)
@@ -253,7 +237,6 @@ class Sophia(_RowWise):
     """
 
     hessian_tokens: int | None = None  # B, while estimating
-    has_estimated = False
 
     def __init__(
         self,
@@ -271,36 +254,30 @@ class Sophia(_RowWise):
     def estimating_hessian(self, tokens: int) -> Iterator[None]:
         """`tokens` counts the targets that the loss is a mean over, on all ranks and in all micro-batches."""
         self.hessian_tokens = tokens
-        self.has_estimated = True
         try:
             yield
         finally:
             self.hessian_tokens = None
 
-    def update(self, p: Tensor, grad: Tensor, state: State, group: Group) -> None:
+    def update(self, p: Any, state: State, group: Group) -> None:
         if not state:
             state.update(m=zeros_like(p), h=zeros_like(p), steps=0)
         beta1, beta2 = group["betas"]
-        h = local(state["h"])
         if self.hessian_tokens is not None:
-            h.mul_(beta2).addcmul_(local(grad), local(grad), value=(1 - beta2) * self.hessian_tokens)
+            grad = local(p.grad)
+            local(state["h"]).mul_(beta2).addcmul_(grad, grad, value=(1 - beta2) * self.hessian_tokens)
             return
-        if state["steps"] == 10 and not self.has_estimated and not h.any():
-            warnings.warn("Sophia has no Hessian, which makes it sign descent; see estimating_hessian", stacklevel=1)
-        shrink = 1 - group["lr"] * group["weight_decay"]
-        self.apply(_sophia, p, group, [grad, state["m"], state["h"]], [shrink, group["lr"], beta1, group["rho"]])
+        if state["steps"] == 10 and not any(local(other["h"]).any() for other in self.state.values() if other):
+            raise ValueError("ten steps without a Hessian make Sophia mere sign descent; use estimating_hessian")
+        tensors = {"grad": p.grad, "m": state["m"], "h": state["h"]}
+        self.apply(sophia, p, group, tensors, lr=group["lr"], shrink=_shrink(group), beta1=beta1, rho=group["rho"])
 
     def count_clipped(self) -> tuple[Tensor, Tensor]:
         """How many of this rank's coordinates the last step clipped, and of how many. Tune ρ for 50 to 90%."""
-        counts = []
-        total = 0
-        for group in self.param_groups:
-            for state in (self.state[p] for p in group["params"] if p in self.state):
-                is_clipped = local(state["m"]).abs() > group["rho"] * local(state["h"]) + 1e-15
-                counts.append(is_clipped.sum())
-                total += is_clipped.numel()
+        states = [(self.state[p], group["rho"]) for group in self.param_groups for p in group["params"]]
+        counts = [(local(state["m"]).abs() > rho * local(state["h"]) + 1e-15).sum() for state, rho in states if state]
         clipped = torch.stack(counts).float().sum()
-        return clipped, clipped.new_tensor(total)
+        return clipped, clipped.new_tensor(sum(local(state["m"]).numel() for state, _ in states if state))
 
 
 # Muon.
@@ -320,19 +297,18 @@ def orthogonalize(x: Tensor) -> Tensor:
     return x.reshape(shape)
 
 
-def _descend(weight: Tensor, direction: Tensor, numbers: Any) -> Tensor:
-    shrink, lr = numbers
-    return (direction * -lr).add_(weight * shrink)
+def descend(weight: Tensor, grad: Tensor, lr: float, shrink: float) -> Tensor:
+    return (grad * -lr).add_(weight * shrink)
 
 
-class Muon(_RowWise):
+class Muon(AdamW):
     """Muon (arXiv 2502.16982): Nesterov momentum, orthogonalized, for hidden matrices, and AdamW for the rest.
 
     A gradient is mostly a few strong directions. Orthogonalizing it gives every direction the same step.
 
-    Pass the groups of `parameter_groups`: a group is left to AdamW if its "kind" is not "hidden". For a fused
-    projection, give the group "splits", the number of rows in each part: each is a matrix of its own. `dtype` is for
-    the Newton-Schulz steps; by default it is bf16 on CUDA, and fp32 elsewhere, where bf16 can be many times slower.
+    Pass `parameter_groups`, whose "kind" says which are hidden, or else hidden matrices alone. For a fused projection,
+    give the group "splits", the number of rows in each part: each is a matrix of its own. `dtype` is for the
+    Newton-Schulz steps; by default it is bf16 on CUDA, and fp32 elsewhere, where bf16 can be many times slower.
     """
 
     def __init__(
@@ -348,10 +324,10 @@ class Muon(_RowWise):
         compiler: Callable[..., Any] | None = None,
     ) -> None:
         defaults = {"lr": lr, "momentum": momentum, "betas": betas, "eps": eps, "weight_decay": weight_decay}
-        super().__init__(params, defaults, seed, compiler)
+        _RowWise.__init__(self, params, defaults, seed, compiler)
         self.dtype = dtype
-        if not any("kind" in group for group in self.param_groups):
-            warnings.warn("Muon will orthogonalize embeddings too; pass parameter_groups(model, ...)", stacklevel=2)
+        if any(p.ndim < 2 for group in self.param_groups if "kind" not in group for p in group["params"]):
+            raise ValueError("Muon cannot tell hidden matrices from embeddings; pass parameter_groups(model, ...)")
 
     def update_all(self, params: list[Any], group: Group) -> None:
         by_shape: dict[torch.Size, list[Any]] = {}
@@ -359,7 +335,7 @@ class Muon(_RowWise):
             if p.ndim >= 2 and group.get("kind", "hidden") == "hidden":
                 by_shape.setdefault(p.shape, []).append(p)
             else:
-                _step_adamw(self, p, p.grad, self.state[p], group)
+                self.update(p, self.state[p], group)  # AdamW's
         for shape, alike in by_shape.items():
             # One matrix for each rank, or several if they are small: then their cost is in the calls.
             count = _shard_count(alike[0]) * max(1, 2**22 // shape.numel())
@@ -374,17 +350,16 @@ class Muon(_RowWise):
 
         stack = torch.stack([self._nesterov(p, group["momentum"]) for p in params]).flatten(2)  # (count, rows, columns)
         directions = _on_whole_matrices(orthogonalized, stack, params[0])
-        shrink = 1 - group["lr"] * group["weight_decay"]
+        shape = local(params[0]).shape
         for p, direction in zip(params, directions, strict=True):
-            self.apply(_descend, p, group, [direction.view(local(p).shape)], [shrink, group["lr"]])
+            self.apply(descend, p, group, {"grad": direction.view(shape)}, lr=group["lr"], shrink=_shrink(group))
 
     def _nesterov(self, p: Any, momentum: float) -> Tensor:
         state = self.state[p]
         if not state:
             state["m"] = zeros_like(p)
         grad = local(p.grad).float()
-        average = local(state["m"])
-        average.lerp_(grad, 1 - momentum)  # m ← μ·m + (1 - μ)·g
+        average = local(state["m"]).lerp_(grad, 1 - momentum)  # m ← μ·m + (1 - μ)·g
         lookahead = grad.lerp(average, momentum)  # Nesterov: the average as it will be one step from now
         return lookahead.to(self.dtype or (torch.bfloat16 if p.is_cuda else torch.float32))
 
@@ -392,28 +367,18 @@ class Muon(_RowWise):
 # Stepping during the backward pass.
 
 
-class GradientNorms(list[Tensor]):
-    """The norm of each gradient of the latest backward pass; under FSDP, of this rank's rows."""
-
-    hooks: list[Any]
-
-    @property
-    def norms(self) -> list[Tensor]:
-        return self
-
-    def detach(self) -> None:
-        """Undo `step_in_backward`."""
-        for hook in self.hooks:
-            hook.remove()
+class InBackward(NamedTuple):
+    norms: list[Tensor]  # of each gradient of the latest backward pass; under FSDP, of this rank's rows
+    detach: Callable[[], None]  # undoes step_in_backward
 
 
-def step_in_backward(optimizer: Optimizer) -> GradientNorms:
+def step_in_backward(optimizer: Optimizer) -> InBackward:
     """Apply and free each gradient as soon as backward has made it, so that they never all exist at once.
 
-    This rules out gradient accumulation and global clipping. To go back, call `detach()` on the result.
+    This rules out gradient accumulation and global clipping. A gradient that is not finite counts as zero.
     """
-    norms = GradientNorms()
-    group_of = {p: i for i, group in enumerate(optimizer.param_groups) for p in group["params"]}
+    group_of = {p: i for i, group in enumerate(optimizer.param_groups) for p in group["params"] if p.requires_grad}
+    norms: list[Tensor] = []
     stepped: set[Tensor] = set()
 
     def hook(p: Tensor) -> None:
@@ -421,11 +386,15 @@ def step_in_backward(optimizer: Optimizer) -> GradientNorms:
             stepped.clear()
             norms.clear()
         stepped.add(p)
-        norms.append(torch.linalg.vector_norm(local(p.grad)).float())
+        grad = local(p.grad)
+        norms.append(torch.linalg.vector_norm(grad).float())
+        grad.nan_to_num_().mul_(norms[-1].isfinite().to(grad.dtype))  # an `if` would wait for the GPU
         _step_one(optimizer, optimizer.param_groups[group_of[p]], p)
 
-    norms.hooks = [p.register_post_accumulate_grad_hook(hook) for p in group_of]
-    return norms
+    hooks = ExitStack()
+    for p in group_of:
+        hooks.callback(p.register_post_accumulate_grad_hook(hook).remove)
+    return InBackward(norms, hooks.close)
 
 
 def _step_one(optimizer: Optimizer, group: Group, p: Tensor) -> None:
@@ -447,7 +416,7 @@ def create_state(optimizer: Optimizer) -> None:
             _step_one(optimizer, group, p)
 
 
-# Weights in bf16 or int8. An int8 weight is one of quant.py's, known here by its method `store`.
+# Weights in bf16 or int8.
 
 
 def round_to_bf16(x: Tensor, noise: Tensor) -> Tensor:
@@ -464,7 +433,7 @@ def needs_rounding(p: Tensor) -> bool:
 
 
 def _stored(p: Tensor) -> Any:
-    """This rank's rows as they lie in memory: for a tensor subclass that wraps floats, those."""
+    """This rank's rows as they lie in memory."""
     rows = local(p).detach()
     return getattr(rows, "latent", rows)
 
@@ -481,8 +450,9 @@ def _noise(weight: Tensor, key: str) -> list[Tensor]:
     return [draws[columns:], draws[:columns].view(weight.shape[1:])]
 
 
-def _update_rows(rule: Callable[..., Tensor], weight: Any, noise: list[Tensor], grad: Tensor, *rest: Any) -> None:
-    new = rule(_as_fp32(weight), grad.float(), *rest)
+def _update_rows(rule: Rule, weight: Any, noise: list[Tensor], tensors: State, names: list[str], numbers: Any) -> None:
+    arguments = tensors | {"grad": tensors["grad"].float()} | {name: numbers[i] for i, name in enumerate(names)}
+    new = rule(_as_fp32(weight), **arguments)
     if not noise:
         weight.copy_(new)
         return
@@ -494,36 +464,29 @@ def _update_rows(rule: Callable[..., Tensor], weight: Any, noise: list[Tensor], 
         weight.copy_(round_to_bf16(new, bits))
 
 
-def _apply_by_rows(
-    rule: Callable[..., Tensor],
-    p: Tensor,
-    tensors: list[Tensor],
-    numbers: Any,
-    noise_key: str,
-    compiled_update: Callable[..., None] | None,
-) -> None:
-    weight = _stored(p)
-    tensors = [local(tensor).detach() for tensor in tensors]
-    if p.ndim == 0:  # a scalar is one row
-        weight = weight[None]
-        tensors = [tensor.view(1) for tensor in tensors]
-    update_rows: Callable[..., None] = _update_rows
+CHUNK = {"cpu": 2**18}  # weights updated at a time: on a CPU, few enough for the temporaries to stay in cache
+
+
+def _apply_by_rows(rule: Rule, p: Tensor, tensors: State, numbers: State, noise_key: str, compiled: Any) -> None:
+    weight = _stored(p) if p.ndim else _stored(p)[None]  # a scalar is one row
+    tensors = {name: local(t).detach() if p.ndim else t.detach()[None] for name, t in tensors.items()}
+    update_rows = _update_rows
+    values: Any = list(numbers.values())
     chunk = CHUNK.get(p.device.type, 2**26)
-    if compiled_update and not hasattr(weight, "store"):
-        update_rows = compiled_update
+    if compiled and not hasattr(weight, "store"):
+        update_rows = compiled
+        values = torch.tensor(values).to(p.device, non_blocking=True)  # or each learning rate would compile again
         chunk *= 4  # it makes no temporaries
-        numbers = torch.tensor(numbers).to(p.device, non_blocking=True)  # or each learning rate would compile again
         if weight.is_contiguous():  # in the rule's own shape, or the kernel would divide to find each index
-            weight = weight.view(tensors[0].shape)
+            weight = weight.view(tensors["grad"].shape)
     noise = _noise(weight, noise_key) if needs_rounding(weight) else []
     if 0 < weight.numel() <= chunk:  # cutting a small tensor would cost as much as updating it
-        update_rows(rule, weight, noise, *tensors, numbers)
-        return
+        return update_rows(rule, weight, noise, tensors, list(numbers), values)
     count = max(1, chunk // max(1, math.prod(weight.shape[1:])))
     for start in range(0, len(weight), count):
         rows = slice(start, start + count)
-        rows_noise = [noise[0][rows], noise[1]] if noise else []
-        update_rows(rule, weight[rows], rows_noise, *(tensor[rows] for tensor in tensors), numbers)
+        parts = {name: tensor[rows] for name, tensor in tensors.items()}
+        update_rows(rule, weight[rows], noise and [noise[0][rows], noise[1]], parts, list(numbers), values)
 
 
 class Rounded(_RowWise):
@@ -533,13 +496,13 @@ class Rounded(_RowWise):
         super().__init__(inner.param_groups, inner.defaults, seed, None)
         self.inner = inner
 
-    def update(self, p: Tensor, grad: Tensor, state: State, group: Group) -> None:
+    def update(self, p: Any, state: State, group: Group) -> None:
         copy = sharded_like(p, _as_fp32(_stored(p))).detach()
-        copy.grad = grad.float()
+        copy.grad = p.grad.float()
         self.inner.state[copy] = state
         _step_one(self.inner, group, copy)
         del self.inner.state[copy]
-        self.apply(lambda _weight, new, _numbers: new, p, group, [copy], [])
+        self.apply(lambda _, grad: grad, p, group, {"grad": copy})  # a rule that hands back the copy, to be rounded
 
 
 # FSDP splits each parameter by rows, and shows it as a DTensor.
@@ -581,9 +544,7 @@ def _on_whole_matrices(function: Callable[[Tensor], Tensor], stack: Tensor, like
     def trade(parts: Tensor) -> Tensor:
         """Send parts[i] to rank i, and return what each rank sent."""
         received = torch.empty(parts.shape, dtype=parts.dtype, device=parts.device)
-        dist.all_to_all_single(
-            received, parts.contiguous(), group=like.device_mesh.get_group(like.device_mesh.ndim - 1)
-        )
+        dist.all_to_all_single(received, parts.contiguous(), group=like.device_mesh.get_all_groups()[-1])
         return received
 
     count, my_rows, _ = stack.shape
@@ -597,6 +558,15 @@ def _on_whole_matrices(function: Callable[[Tensor], Tensor], stack: Tensor, like
 
 # An optimizer by its name.
 
+OURS = {"adamw": AdamW, "adamw8bit": AdamW8bit, "sophia": Sophia, "muon": Muon}
+ALIASES = {"bnb_adamw8bit": "bitsandbytes.optim.AdamW8bit", "bnb_paged_adamw": "bitsandbytes.optim.PagedAdamW"}
+UNUSABLE = {
+    "torch.optim.LBFGS": "needs a closure",
+    "torch.optim.SparseAdam": "needs sparse gradients",
+    "torch.optim.Optimizer": "is abstract",
+    "torch.optim.Muon": "takes matrices only; use muon",
+}
+
 
 def build_optimizer(
     name: str, groups: list[Group], seed: int = 0, compiler: Callable[..., Any] | None = None, **options: Any
@@ -605,22 +575,50 @@ def build_optimizer(
 
     Of `options` (lr, betas, eps, momentum, rho), each class gets those that it takes and that are not None.
     """
-    is_rounded = any(needs_rounding(p) for group in groups for p in group["params"])
     kind: Any = optimizer_class(name)
+    is_rounded = any(needs_rounding(p) for group in groups for p in group["params"])
     options = {key: value for key, value in options.items() if value is not None and takes(kind, key)}
+    if "betas" in options and isinstance(own := inspect.signature(kind).parameters["betas"].default, tuple):
+        if len(options["betas"]) > len(own):
+            raise ValueError(f"{name} takes {len(own)} betas, not {len(options['betas'])}")
+        options["betas"] = (*options["betas"], *own[len(options["betas"]) :])  # AdEMAMix keeps its own third
     if kind is AdamW and not is_rounded:
         return torch.optim.AdamW(groups, fused=True, **options)
-    if "betas" in options:
-        options["betas"] = _all_betas(kind, options["betas"])
     if issubclass(kind, _RowWise):
         return kind(groups, seed=seed, compiler=compiler, **options)
     if not takes(kind, "weight_decay") and any(group["weight_decay"] for group in groups):
         raise ValueError(f"{name} has no weight decay; set it to 0")
-    try:
-        optimizer = kind(groups, **options)
-    except ValueError as error:
-        raise ValueError(f"{name} refuses these settings: {error}") from None
+    optimizer = kind(groups, **options)
+    if _shard_count(groups[0]["params"][0]) > 1 and not _works_on_shards(kind, options, groups[0]):
+        raise ValueError(f"{name} cannot step weights that are split between ranks; use one process, or adamw8bit")
     return Rounded(optimizer, seed) if is_rounded else optimizer
+
+
+def optimizer_class(name: str) -> type[Optimizer]:
+    if name in UNUSABLE:
+        raise ValueError(f"{name} {UNUSABLE[name]}")
+    path = ALIASES.get(name, name)
+    package = "bitsandbytes.optim" if path.startswith("bitsandbytes.") else "torch.optim"
+    try:
+        theirs = _classes_in(vars(importlib.import_module(package)))
+    except ImportError:
+        raise ValueError(f"{name} needs bitsandbytes: run `pip install bitsandbytes`") from None
+    classes = OURS | added_classes() | {f"{package}.{short}": kind for short, kind in theirs.items()}
+    if path not in classes:
+        known = ", ".join([*OURS, *ALIASES, *added_classes(), "torch.optim.NAME", "bitsandbytes.optim.NAME"])
+        (nearest,) = difflib.get_close_matches(name, [*classes, *ALIASES], n=1, cutoff=0)
+        raise ValueError(f"the optimizer is one of {known}, not {name!r}; did you mean {nearest}?")
+    return classes[path]
+
+
+def added_classes() -> dict[str, type[Optimizer]]:
+    """The optimizers that someone has written or imported into this file."""
+    ours = (Optimizer, _RowWise, Rounded, *OURS.values())
+    return {name: kind for name, kind in _classes_in(globals()).items() if kind not in ours}
+
+
+def _classes_in(members: dict[str, Any]) -> dict[str, type[Optimizer]]:
+    return {name: kind for name, kind in members.items() if isinstance(kind, type) and issubclass(kind, Optimizer)}
 
 
 def takes(kind: type[Optimizer], option: str) -> bool:
@@ -628,47 +626,22 @@ def takes(kind: type[Optimizer], option: str) -> bool:
     return option in inspect.signature(kind).parameters and not is_false_friend
 
 
-def _all_betas(kind: type[Optimizer], betas: tuple[float, ...]) -> tuple[float, ...]:
-    """A class with more than two, such as AdEMAMix, keeps its own for those that are not given."""
-    own = inspect.signature(kind).parameters["betas"].default
-    if not isinstance(own, tuple):
-        return tuple(betas)
-    if len(betas) > len(own):
-        raise ValueError(f"optim.betas must be {len(own)} numbers for {kind.__name__}")
-    return (*betas, *own[len(betas) :])
+def _works_on_shards(kind: Any, options: State, group: Group) -> bool:
+    """A rule that is not element-wise may not. So step a small matrix, whole and in uneven shards, and compare."""
+    from torch.distributed.tensor import distribute_tensor
 
-
-def _classes_in(members: dict[str, Any]) -> dict[str, type[Optimizer]]:
-    return {name: kind for name, kind in members.items() if isinstance(kind, type) and issubclass(kind, Optimizer)}
-
-
-def added_classes() -> dict[str, type[Optimizer]]:
-    """The optimizers that someone has written or imported into this file."""
-    ours = (Optimizer, _RowWise, Rounded, AdamW, AdamW8bit, Sophia, Muon)
-    return {name: kind for name, kind in _classes_in(globals()).items() if kind not in ours}
-
-
-def optimizer_class(name: str) -> type[Optimizer]:
-    here = {"adamw": AdamW, "adamw8bit": AdamW8bit, "sophia": Sophia, "muon": Muon} | added_classes()
-    if name in here:
-        return here[name]
-    package, _, short = ALIASES.get(name, name).rpartition(".")
-    if package not in ("torch.optim", "bitsandbytes.optim"):
-        known = ", ".join([*here, *ALIASES])
-        raise ValueError(f"{name!r} is not in torch.optim or bitsandbytes.optim, nor one of {known}")
+    like = group["params"][0]
+    start = torch.arange(32.0 * _shard_count(like) - 8, device=like.device).sin().view(-1, 8)
+    split = nn.Parameter(distribute_tensor(start.clone(), like.device_mesh, like.placements))
+    whole = nn.Parameter(start)
     try:
-        classes = _classes_in(vars(importlib.import_module(package)))
-    except ImportError:
-        raise ValueError(f"{name} needs bitsandbytes: run `pip install bitsandbytes`") from None
-    unusable = {
-        "LBFGS": "needs a closure",
-        "SparseAdam": "needs sparse gradients",
-        "Optimizer": "is abstract",
-        "Muon": "takes matrices only; use muon",
-    }
-    if short in unusable:
-        raise ValueError(f"{name} {unusable[short]}")
-    if short not in classes:
-        (nearest,) = difflib.get_close_matches(short, classes, n=1, cutoff=0)
-        raise ValueError(f"there is no {name}; did you mean {package}.{nearest}?")
-    return classes[short]
+        for p in (whole, split):
+            optimizer = kind([group | {"params": [p], "lr": 0.1}], **options)
+            for _ in range(2):
+                p.grad = p.detach().exp()
+                optimizer.step()
+    except RuntimeError:
+        return False
+    # State that is still to be summed over the ranks cannot be saved.
+    is_partial = any(way.is_partial() for t in optimizer.state[split].values() for way in getattr(t, "placements", ()))
+    return not is_partial and torch.allclose(split.full_tensor(), whole, atol=1e-5)  # type: ignore[attr-defined]

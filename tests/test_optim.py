@@ -10,7 +10,7 @@ import optim
 import train
 from optim import AdamW, AdamW8bit, Muon, Rounded, Sophia, build_optimizer, lr_factor, parameter_groups
 
-from helpers import assert_same_weights, column, on_ranks, oracle, rows_of, run, set_up
+from helpers import assert_same_weights, cli, column, on_ranks, oracle, rows_of, run, set_up, weights_of
 
 OURS = ["adamw", "adamw8bit", "sophia", "muon"]
 WIDE = {"model.dim": 96, "model.n_layers": 1, "optim.hessian_every": 2, "optim.lr": 1e-3}  # wide enough for 8 bits
@@ -47,6 +47,7 @@ def distance(ours, theirs):
             {"final": 0.1, "power": 2},
             lambda t, o: t.get_polynomial_decay_schedule_with_warmup(o, 10, 100, 0.1, 2),
         ),
+        ("linear", {}, lambda t, o: t.get_linear_schedule_with_warmup(o, 10, 100)),
         ("wsd", {"decay": 30}, lambda t, o: t.get_wsd_schedule(o, 10, 30, 100, decay_type="linear")),
         ("wsd", {"decay": 0.3, "tail": "cosine"}, lambda t, o: t.get_wsd_schedule(o, 10, 30, 100, decay_type="cosine")),
     ],
@@ -56,6 +57,12 @@ def test_schedules_match_transformers_after_a_linear_warm_up(transformers, name,
     expected = [(step + 1) / 10 for step in range(10)] + [theirs(step) for step in range(10, 100)]
     for warmup in (10, 0.1):
         assert [lr_factor(name, step, 100, warmup, **options) for step in range(100)] == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("options", [{"name": "cosin"}, {"name": "wsd", "tail": "sqrt"}])
+def test_an_unknown_schedule_is_refused_already_in_the_warm_up(options):
+    with pytest.raises(ValueError, match="constant, cosine, linear"):
+        lr_factor(step=0, steps=100, warmup=10, **options)
 
 
 def test_norms_do_not_decay_and_the_head_is_not_hidden():
@@ -185,7 +192,8 @@ def test_muon_treats_the_parts_of_a_fused_projection_alone_and_leaves_the_rest_t
 
 @pytest.mark.parametrize(
     ("name", "message"),
-    [("torch.optim.AdamX", "did you mean torch.optim.Adam"), ("torch.optim.LBFGS", "closure"), ("os.Path", "not in"),
+    [("torch.optim.AdamX", "did you mean torch.optim.Adam"), ("torch.optim.LBFGS", "closure"), 
+     ("os.Path", "one of adamw, adamw8bit"), ("moun", "did you mean muon"),
      ("torch.optim.Rprop", "no weight decay")],
 )  # fmt: skip
 def test_an_optimizer_that_cannot_work_is_refused(name, message):
@@ -221,19 +229,17 @@ def test_in_backward_holds_one_gradient_at_a_time(text_file):
     ready.optimizer.register_step_pre_hook(
         lambda *_: alive.append(sum(p.grad is not None for p in ready.model.parameters()))
     )
-    train.choose_step(ready)(train.get_batch(ready, 1))
+    train.take_step(ready, train.get_batch(ready, 1))
     assert alive == [1] * len(list(ready.model.parameters()))
 
 
-def test_a_non_finite_gradient_in_backward_stops_without_saving(tmp_path, text_file, monkeypatch):
-    run(tmp_path, text_file, {"optim.in_backward": True}, stop_after=2)
-    loss = train.summed_cross_entropy
-    monkeypatch.setattr(
-        train, "summed_cross_entropy", lambda h, *a, **k: (h.register_hook(lambda g: g * math.inf), loss(h, *a, **k))[1]
-    )
-    with pytest.raises(FloatingPointError, match="gradient is not finite at step 3"):
-        run(tmp_path, text_file, {"optim.in_backward": True, "train.checkpoint_every": 1})
+def test_a_non_finite_gradient_in_backward_stops_the_run_and_saves_the_steps_before(tmp_path, text_file, monkeypatch):
+    summed_loss = train.summed_loss
+    monkeypatch.setattr(train, "summed_loss", lambda r, *a: summed_loss(r, *a) * (math.inf if r.step == 2 else 1))
+    with pytest.raises(ValueError, match="not finite at step 3"):
+        run(tmp_path, text_file, {"optim.in_backward": True})
     assert [path.name for path in tmp_path.glob("checkpoints/step*")] == ["step_2"]
+    assert all(weight.isfinite().all() for weight in weights_of(tmp_path).values())
 
 
 def test_ours_train_alike_on_1_and_2_ranks_and_their_state_moves_between_them(tmp_path, text_file):
@@ -264,8 +270,10 @@ def test_ours_train_alike_on_1_and_2_ranks_and_their_state_moves_between_them(tm
     # 2 ranks × 2 micro-batches × 4 rows × 16 targets: h is 256 times the square of the mean gradient.
     ready = set_up(text_file, cases["sophia"])
     rows = sum(train.get_batch(ready, 1).parts, [])
-    logits = ready.model(torch.from_numpy(ready.train_data.batch(rows)[0]))
-    labels = (logits.softmax(-1).cumsum(-1) < train.label_draws(ready, 1, rows, 16)[..., None]).sum(-1)
+    logits = ready.model(torch.from_numpy(ready.plan.train.batch(rows)[0]))
+    labels = (logits.softmax(-1).cumsum(-1) < torch.from_numpy(train.label_draws(ready, 1, rows, 16))[..., None]).sum(
+        -1
+    )
     nn.functional.cross_entropy(logits.flatten(0, 1), labels.flatten()).backward()
     expected = 0.01 * 256 * ready.model.lm_head.weight.grad**2
     torch.testing.assert_close(torch.load(tmp_path / "hessian.pt"), expected, rtol=1e-3, atol=1e-9)
@@ -295,26 +303,86 @@ def test_a_copy_of_an_optimizer_takes_the_same_next_step(name, duplicate):
 
 
 def test_stepping_in_backward_keeps_one_pass_of_norms_and_can_be_undone():
-    layer = torch.nn.Linear(4, 4)
-    norms = optim.step_in_backward(torch.optim.SGD(layer.parameters(), 0.1))
+    layer = nn.Linear(4, 4)
+    frozen = nn.Parameter(torch.ones(1), requires_grad=False)
+    hooks = optim.step_in_backward(torch.optim.SGD([*layer.parameters(), frozen], 0.1))
     for _ in range(3):
         layer(torch.ones(4)).sum().backward()
-    assert sorted(map(float, norms)) == [2, 4] and layer.weight.grad is None
-    norms.detach()
+    assert sorted(map(float, hooks.norms)) == [2, 4] and layer.weight.grad is None
+    hooks.detach()
     before = layer.weight.clone()
     layer(torch.ones(4)).sum().backward()
     assert layer.weight.equal(before) and layer.weight.grad is not None
 
 
-def test_muon_without_groups_and_sophia_without_a_hessian_say_so():
-    layer = torch.nn.Linear(4, 4)
-    with pytest.warns(UserWarning, match="orthogonalize embeddings"):
-        optim.Muon(layer.parameters())
-    sophia = optim.Sophia(layer.parameters())
+@pytest.mark.parametrize("bad", [math.nan, math.inf, 1e30])
+@pytest.mark.parametrize("kind", [torch.optim.AdamW, AdamW8bit, Muon])
+def test_in_backward_a_gradient_that_is_not_finite_counts_as_zero_and_shows_in_the_norms(kind, bad):
+    p, twin = (nn.Parameter(torch.ones(32, 128)) for _ in range(2))
+    hooks = optim.step_in_backward(kind([p]))
+    plain = kind([twin])
+    good = torch.randn(32, 128)
+    for gradient, counted in ((good, good), (good.index_fill(0, torch.tensor(0), bad), 0 * good), (good, good)):
+        (p * gradient).sum().backward()
+        twin.grad = counted
+        plain.step()
+        assert p.equal(twin) and hooks.norms[0].isfinite() == (counted is good)
+
+
+def test_muon_refuses_a_whole_model_without_groups():
+    with pytest.raises(ValueError, match="pass parameter_groups"):
+        Muon(nn.Sequential(nn.Embedding(9, 4), nn.Linear(4, 9)).parameters())
+
+
+def test_sophia_stops_without_a_hessian_but_not_for_one_parameter_that_has_none():
+    layer = nn.Linear(4, 4)
     layer(torch.ones(4)).sum().backward()
-    with pytest.warns(UserWarning, match="sign descent"):
+    without, partly = Sophia(layer.parameters()), Sophia(layer.parameters())
+    layer.weight.grad.zero_()
+    with partly.estimating_hessian(1):
+        partly.step()
+    with pytest.raises(ValueError, match="use estimating_hessian"):
         for _ in range(11):
-            sophia.step()
+            partly.step()
+            without.step()
+    assert partly.state[layer.weight]["steps"] == 11
+
+
+ON_SHARDS = """
+import sys, torch, optim
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+
+def add(name, direction):
+    @torch.no_grad()
+    def step(self):
+        for group in self.param_groups:
+            for p in group["params"]:
+                p.sub_(direction(p.grad, self.state[p]), alpha=group["lr"])
+    setattr(optim, name, type(name, (torch.optim.SGD,), {"step": step}))
+
+add("Sign", lambda g, _: g.sign())
+add("Normed", lambda g, _: g / g.norm())
+add("NormedByRank", lambda g, _: g / optim.local(g).norm())
+add("PlainState", lambda g, _: g + torch.zeros(g.shape))
+add("SummedState", lambda g, state: g / state.setdefault("size", g.square().sum()))
+layer = fully_shard(torch.nn.Linear(4, 4), mesh=init_device_mesh("cpu", (2,)))
+for name in sys.argv[1:]:
+    try:
+        optim.build_optimizer(name, optim.parameter_groups(layer, 0.1), lr=1e-6)
+    except ValueError as error:
+        sys.stdout.write(f"{error}\\n")
+torch.distributed.destroy_process_group()
+"""
+
+
+def test_an_outside_optimizer_is_refused_on_every_rank_if_shards_change_its_step(tmp_path):
+    (tmp_path / "shards.py").write_text(ON_SHARDS)
+    sound = ["torch.optim.SGD", "torch.optim.NAdam", "torch.optim.Adagrad", "Sign", "Normed"]
+    unsound = ["torch.optim.Adafactor", "NormedByRank", "PlainState", "SummedState"]
+    result = cli(tmp_path / "shards.py", *sound, *unsound, ranks=2)
+    assert result.returncode == 0, result.stderr
+    assert sorted(line.partition(" cannot step")[0] for line in result.stdout.splitlines()) == sorted(2 * unsound)
 
 
 @pytest.mark.parametrize(("given", "expected"), [(None, (0.9, 0.95, 0.9999)), ("0.8,0.9,0.99", (0.8, 0.9, 0.99))])
