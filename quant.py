@@ -1,9 +1,10 @@
 """int8 and BitNet training, and int8 inference, for any nn.Module. This file works when copied alone.
 
-    model = nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 8))
-    convert(model, "int8_mixed")
-    model(torch.randn(32, 64)).sum().backward()
-    unconvert(model)  # plain weights again, to save them
+    model = nn.Sequential(nn.Embedding(100, 64), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 100))
+    convert(model, "bitnet")  # before the optimizer is made
+    model(torch.arange(32)).sum().backward()
+    torch.save(model.state_dict(), "weights.pt")
+    model.load_state_dict(torch.load("weights.pt"))  # exact, into any model that was converted in the same way
 
 Hardware multiplies int8 about twice as fast as bf16. So round each row of one matrix and each column of the other to
 whole numbers times a scale, multiply the whole numbers exactly, and put the scales back. A linear layer has three such
@@ -11,20 +12,23 @@ products in training: its output, the gradient of its input, and that of its wei
 
     mode          stored as         its matmuls in int8, by default
     int8_mixed    floats            output, input gradient and weight gradient
-    int8_weights  int8, row scales  output and input gradient; the optimizer must call `store` (see optim.py)
+    int8_weights  int8, row scales  output and input gradient
     bitnet        floats            output, with the weights rounded to -1, 0 or 1
     int8          int8, row scales  none: for inference, where reading the weights is the cost
     ternary       2 bits, packed    output: a finished bitnet, for inference
 
 `convert` swaps each linear layer's weight for a tensor subclass that takes over F.linear, so modules, names and
 optimizers stay. From the top: the rounding, the layer, converting a model, the subclasses, and the kernels.
+
+The contract with optim.py: a weight that has the method `store` is int8. `dequantize()` reads it as fp32, and
+`store(new, noise)` writes it, so other optimizers cannot. A weight that has `latent` only wraps those floats.
 """
 
 import math
 import os
+import warnings
 import zlib
 from collections.abc import Callable, Iterable
-from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -32,14 +36,12 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
 aten = torch.ops.aten
 MATMULS = ("output", "input_grad", "weight_grad")
 MODES = {"int8_mixed": MATMULS, "int8_weights": MATMULS[:2], "bitnet": MATMULS[:1], "int8": (), "ternary": MATMULS[:1]}
-MOST_DECODED_ROWS = 32  # for more, a float copy of int8 weights pays
-# BitNet moves a block's norms into the projections that they fed.
-NORM_BEFORE = dict.fromkeys(["q_proj", "k_proj", "v_proj"], "input_layernorm")
-NORM_BEFORE |= dict.fromkeys(["gate_proj", "up_proj"], "post_attention_layernorm")
+BITNETS = ("bitnet", "ternary")
 
 
 # Floats to codes.
@@ -58,9 +60,7 @@ def quantize(x: Tensor, dim: int = -1, top: int = 127, noise: Tensor | None = No
 
 def ternarize(weight: Tensor, mean: Tensor | None = None) -> tuple[Tensor, Tensor]:
     """BitNet b1.58 (arXiv 2402.17764): weight ≈ scale · {-1, 0, 1}, with scale the mean |weight| of the matrix."""
-    if mean is None:
-        mean = weight.float().abs().mean()
-    scale = mean.clamp(min=1e-5)
+    scale = (weight.float().abs().mean() if mean is None else mean).clamp(min=1e-5)
     codes = (weight.float() / scale).round().clamp(-1, 1)
     return codes.to(torch.int8), scale.expand(len(weight), 1)
 
@@ -93,14 +93,14 @@ class Recipe(NamedTuple):
 
     mode: str
     matmuls: tuple[str, ...]  # those that run in int8
-    kernel: str  # this and `top` come from choose_kernel
-    top: int
     rows: int  # of the whole matrix
     gather_dtype: torch.dtype | None
 
 
-def _scaled_matmul(a: Tensor, codes: Tensor, scale: Tensor | int, kernel: str, top: int) -> Tensor:
+def _scaled_matmul(a: Tensor, codes: Tensor, scale: Tensor | int, is_ternary: bool = False) -> Tensor:
     """a @ (codes · scale). A scale for each row of a and each column of codes factors out of every sum."""
+    kernel, top = choose_kernel(a.device)
+    top = 127 if is_ternary else top  # ternary products cannot saturate
     a_codes, a_scale = quantize(a, top=top)
     product = int_matmul(a_codes, codes, kernel, top) * a_scale * scale
     # This is product.to(a.dtype), under a name by which a compiled block knows to keep it, and not the int32 sums.
@@ -114,12 +114,10 @@ class _Linear(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Any) -> Tensor:
         """x @ weight.T, for x of (tokens, in) and a weight of (out, in)."""
         ctx.save_for_backward(x, weight)
-        recipe = weight.recipe
-        if "output" not in recipe.matmuls:
+        if "output" not in weight.recipe.matmuls:
             return x @ weight.dequantize().to(x.dtype).T
         codes, scale = weight.quantized()
-        top = 127 if recipe.mode in ("bitnet", "ternary") else recipe.top  # ternary products cannot saturate
-        return _scaled_matmul(x, codes.T, scale.T, recipe.kernel, top)
+        return _scaled_matmul(x, codes.T, scale.T, weight.recipe.mode in BITNETS)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
@@ -131,21 +129,18 @@ class _Linear(torch.autograd.Function):
 
 def _input_gradient(grad: Tensor, weight: Any) -> Tensor:
     """grad @ weight"""
-    recipe = weight.recipe
-    if "input_grad" not in recipe.matmuls:
+    if "input_grad" not in weight.recipe.matmuls:
         return grad @ weight.dequantize().to(grad.dtype)
-    if recipe.mode == "int8_mixed":
-        codes, scale = quantize(weight.latent, dim=0)
-        return _scaled_matmul(grad, codes, scale, recipe.kernel, recipe.top)
+    if weight.recipe.mode == "int8_mixed":
+        return _scaled_matmul(grad, *quantize(weight.latent, dim=0))
     codes, scale = weight.quantized()  # the stored scales lie along this sum, so they move into the gradient
-    return _scaled_matmul(grad * scale.T, codes, 1, recipe.kernel, recipe.top).to(grad.dtype)
+    return _scaled_matmul(grad * scale.T, codes, 1).to(grad.dtype)
 
 
 def _weight_gradient(grad: Tensor, x: Tensor, recipe: Recipe) -> Tensor:
     """grad.T @ x"""
     if "weight_grad" in recipe.matmuls:
-        codes, scale = quantize(x, dim=0)
-        return _scaled_matmul(grad.T, codes, scale, recipe.kernel, recipe.top)
+        return _scaled_matmul(grad.T, *quantize(x, dim=0))
     if recipe.mode == "bitnet" and "output" in recipe.matmuls:  # the input that the weights really met
         codes, scale = quantize(x)
         x = (codes * scale).to(x.dtype)
@@ -154,12 +149,13 @@ def _weight_gradient(grad: Tensor, x: Tensor, recipe: Recipe) -> Tensor:
 
 def _linear(x: Tensor, weight: Any, bias: Tensor | None = None) -> Tensor:
     """What F.linear does with a converted weight."""
+    if not x.is_meta and torch.is_autocast_enabled(x.device.type):
+        x = x.to(torch.get_autocast_dtype(x.device.type))
     rows = x.reshape(-1, x.shape[-1])
-    is_few = rows.shape[0] <= MOST_DECODED_ROWS and rows.shape[1] % 32 == 0  # the kernel reads whole vectors
-    is_decoding = is_few and weight.recipe.mode == "int8" and not torch.is_grad_enabled()
-    out = _decode(rows, weight) if is_decoding else _Linear.apply(rows, weight)
+    is_inference = weight.recipe.mode == "int8" and not torch.is_grad_enabled()
+    out = _infer(rows, weight) if is_inference else _Linear.apply(rows, weight)
     out = out.to(x.dtype).reshape(*x.shape[:-1], out.shape[1])
-    return out if bias is None else out + bias
+    return out if bias is None else out + bias.to(x.dtype)
 
 
 # Converting a model.
@@ -169,92 +165,94 @@ def convert(
     model: nn.Module,
     mode: str,
     matmuls: Iterable[str] | None = None,
-    device: torch.device | None = None,
     gather_dtype: torch.dtype | None = None,
     norm_eps: float = 1e-5,
 ) -> None:
-    """Convert the linear layers in place. The output head stays in floating point, except for mode "int8".
+    """Convert the linear layers in place. `gather_dtype` is what FSDP sends int8_mixed in.
 
-    `device` is where a model on the meta device will run, and `gather_dtype` is what FSDP sends int8_mixed in.
+    The output layer stays in floats, except in mode "int8". It is the one with `model.head_weight`, which may be None,
+    or else the last of several. A warning names each matrix that is left, but for embeddings and their head.
     """
     matmuls = MODES.get(mode, ()) if matmuls is None else tuple(matmuls)
     if mode not in MODES or {*matmuls} - {*MATMULS}:
         raise ValueError(f"the mode is one of {', '.join(MODES)}, and matmuls are among {', '.join(MATMULS)}")
+    if any(isinstance(p, _Weight) or p._post_accumulate_grad_hooks for p in model.parameters()):
+        raise ValueError("convert a model only once, and before step_in_backward")
     layers = _layers_to_convert(model, mode)
-    if mode in ("bitnet", "ternary"):
+    if mode in BITNETS:
         _add_norms(model, layers, norm_eps)
-    _register_operators()
-    converted: dict[Tensor, nn.Parameter] = {}  # so that tied weights stay tied
-    for layer in layers.values():
-        old = layer.weight
-        kernel, top = choose_kernel(device or old.device)
-        new = _converted(old.detach(), Recipe(mode, matmuls, kernel, top, len(old), gather_dtype))
-        layer.weight = converted.setdefault(old, nn.Parameter(new, old.requires_grad))
+    _replace_weights(layers.values(), lambda old: _converted(old, Recipe(mode, matmuls, len(old), gather_dtype)))
+    tables = [module.weight.shape for module in model.modules() if isinstance(module, nn.Embedding)]
+    floats = {name: p for name, p in model.named_parameters() if not isinstance(p, _Weight)}
+    left = [name for name, p in floats.items() if p.ndim > 1 and p.shape not in tables]
+    if left:
+        warnings.warn(f"convert leaves these in floats: {', '.join(left)}", stacklevel=2)
 
 
 def unconvert(model: nn.Module) -> None:
-    """Give every converted layer a plain weight again, with the values that it computed with. Make a new optimizer.
-
-    Activations are no longer rounded. A BitNet keeps the norms that it was given, so it does not become a Llama.
-    """
-    plain: dict[Tensor, nn.Parameter] = {}
-    for layer in model.modules():
-        old = getattr(layer, "weight", None)
-        if isinstance(old, _Weight):
-            floats = old.dequantize().detach().to(old.dtype)
-            layer.weight = plain.setdefault(old, nn.Parameter(floats, old.requires_grad))
+    """Give the int8 layers plain weights again. A BitNet stays as it is, since no plain layer computes as it does."""
+    layers: list[Any] = [layer for layer in model.modules() if isinstance(getattr(layer, "weight", None), _Weight)]
+    _replace_weights([layer for layer in layers if layer.weight.recipe.mode not in BITNETS], lambda old: old.floats())
 
 
 def _layers_to_convert(model: nn.Module, mode: str) -> dict[str, Any]:
-    linears = {name: layer for name, layer in model.named_modules() if isinstance(layer, nn.Linear)}
-    head = _head_weight(model)
-    hidden = {name: layer for name, layer in linears.items() if layer.weight is not head}
-    if not (linears if mode == "int8" else hidden):
-        raise ValueError("there is nothing to convert: this model has no nn.Linear besides its output head")
-    if mode != "int8":
-        return hidden
-    if len(hidden) < len(linears):
-        return linears
-    # No linear layer is the head, so the embedding is.
-    return linears | {name: layer for name, layer in model.named_modules() if isinstance(layer, nn.Embedding)}
-
-
-def _head_weight(model: Any) -> Tensor | None:
-    """The same guess as in optim.py, which this file may be copied without."""
-    if hasattr(model, "head_weight"):
-        return model.head_weight
-    linears = [module.weight for module in model.modules() if isinstance(module, nn.Linear)]
-    shapes = [module.weight.shape for module in model.modules() if isinstance(module, nn.Embedding)]
-    return linears[-1] if linears and linears[-1].shape in shapes else None
+    modules = {name: layer for name, layer in model.named_modules() if isinstance(layer, nn.Linear | nn.Embedding)}
+    linears = [layer for layer in modules.values() if isinstance(layer, nn.Linear)]
+    head = getattr(model, "head_weight", linears[-1].weight if linears and len(modules) > 1 else None)
+    # nn.MultiheadAttention multiplies by its weights out of our sight, and gives its out_proj this class to say so.
+    weights = {m.weight for m in linears if not isinstance(m, nn.modules.linear.NonDynamicallyQuantizableLinear)}
+    embeddings = {layer.weight for layer in modules.values() if isinstance(layer, nn.Embedding)}
+    chosen = weights | {head} if mode == "int8" else weights - {head} - embeddings
+    layers = {name: layer for name, layer in modules.items() if layer.weight in chosen}
+    if not layers:
+        raise ValueError("there is nothing to convert: this model has no nn.Linear besides its output layer")
+    return layers
 
 
 def _converted(floats: Tensor, recipe: Recipe) -> Tensor:
     if recipe.mode in ("int8_mixed", "bitnet"):
         return FloatWeight([floats], recipe, floats.shape, floats.dtype)
-    codes, scale = _codes_to_store(floats, recipe)
-    return IntWeight([codes, scale.clone()], recipe, floats.shape, floats.dtype)
+    return IntWeight(_codes_to_store(floats, recipe), recipe, floats.shape, floats.dtype)
 
 
 def _codes_to_store(floats: Tensor, recipe: Recipe, noise: Tensor | None = None) -> tuple[Tensor, Tensor]:
     if recipe.mode != "ternary":
         return quantize(floats, noise=noise)
     codes, scale = ternarize(floats)
-    return pack(codes), scale
+    return pack(codes), scale.clone()
+
+
+def _replace_weights(layers: Iterable[Any], change: Callable[[Any], Tensor]) -> None:
+    new: dict[Tensor, nn.Parameter] = {}  # so that tied weights stay tied
+    for layer in layers:
+        old = layer.weight
+        layer.weight = new.setdefault(old, nn.Parameter(change(old.detach()), old.requires_grad))
+        old.is_replaced = True
+
+
+@register_optimizer_step_pre_hook
+def _refuse_an_older_optimizer(optimizer: Optimizer, *_: Any) -> None:
+    """It would step weights that the model no longer has, and the model's own would never move."""
+    if any(hasattr(p, "is_replaced") for group in optimizer.param_groups for p in group["params"]):
+        raise ValueError("this optimizer holds weights that convert or unconvert has replaced; make it after them")
+
+
+# A BitNet normalizes the input of every projection, and has no other norms in its blocks.
+
+NORM_BEFORE = dict.fromkeys(["q_proj", "k_proj", "v_proj"], "input_layernorm")
+NORM_BEFORE |= dict.fromkeys(["gate_proj", "up_proj"], "post_attention_layernorm")
 
 
 def _add_norms(model: nn.Module, layers: dict[str, Any], eps: float) -> None:
-    """A BitNet normalizes the input of every projection, and has no other norms in its blocks."""
     existing = dict(model.named_parameters())
-    replaced = set()
     for name, layer in layers.items():
-        layer.norm = _InputNorm(layer.in_features, eps, device=layer.weight.device, dtype=layer.weight.dtype)
+        layer.norm = nn.RMSNorm(layer.in_features, eps, device=layer.weight.device, dtype=layer.weight.dtype)
         layer.register_forward_pre_hook(_norm_first)
+        layer.register_state_dict_post_hook(_save_latent)
         former = former_norm(f"{name}.norm.weight")
         if former in existing:
             layer.norm.weight.data.copy_(existing[former])
-            replaced.add(former.removesuffix(".weight"))
-    for name in replaced:
-        model.set_submodule(name, nn.Identity())
+            model.set_submodule(former.removesuffix(".weight"), nn.Identity())
 
 
 def former_norm(name: str) -> str | None:
@@ -265,13 +263,13 @@ def former_norm(name: str) -> str | None:
     return ".".join([*parts[:-4], NORM_BEFORE[parts[-3]], "weight"])
 
 
-class _InputNorm(nn.RMSNorm):
-    def forward(self, x: Tensor) -> Tensor:
-        return F.rms_norm(x, self.normalized_shape, self.weight.to(x.dtype), self.eps)
+def _norm_first(layer: Any, inputs: tuple[Tensor]) -> Tensor:
+    return F.rms_norm(inputs[0], layer.norm.normalized_shape, layer.norm.weight.to(inputs[0].dtype), layer.norm.eps)
 
 
-def _norm_first(layer: Any, inputs: tuple[Tensor]) -> tuple[Tensor]:
-    return (layer.norm(inputs[0]),)
+def _save_latent(_layer: Any, state: dict[str, Tensor], prefix: str, _metadata: Any) -> None:
+    """The state dict holds the plain floats behind the ternary weights, so that any tool can save it."""
+    state[f"{prefix}weight"] = getattr(state[f"{prefix}weight"], "latent", state[f"{prefix}weight"])
 
 
 # The weights. Most of the base class is what torch.compile and FSDP ask of any tensor subclass.
@@ -281,23 +279,19 @@ class _Weight(Tensor):
     """Looks like a float matrix, and holds the plain tensors that are named in PARTS, each with a row for a row."""
 
     PARTS: tuple[str, ...]
-    recipe: Recipe
+    quantized: Callable[[], tuple[Tensor, Tensor]]  # int8 codes and a column of scales
 
     @staticmethod
-    def __new__(cls: Any, parts: list[Tensor], recipe: Recipe, shape: Any, dtype: torch.dtype) -> Any:
+    def __new__(cls: Any, parts: Any, recipe: Recipe, shape: Any, dtype: torch.dtype) -> Any:
         return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=parts[0].device)
 
-    def __init__(self, parts: list[Tensor], recipe: Recipe, shape: Any, dtype: torch.dtype) -> None:
+    def __init__(self, parts: Any, recipe: Recipe, shape: Any, dtype: torch.dtype) -> None:
         self.recipe = recipe
         for name, part in zip(self.PARTS, parts, strict=True):
             setattr(self, name, part)
 
     def parts(self) -> list[Tensor]:
         return [getattr(self, name) for name in self.PARTS]
-
-    def quantized(self) -> tuple[Tensor, Tensor]:
-        """int8 codes and a column of scales."""
-        raise NotImplementedError
 
     def dequantize(self) -> Tensor:
         codes, scale = self.quantized()
@@ -312,7 +306,7 @@ class _Weight(Tensor):
         if func is F.linear and isinstance(args[1], _Weight):
             return _linear(*args, **(kwargs or {}))
         if func is F.embedding and isinstance(args[1], IntWeight):  # tied to an int8 head
-            return args[1].codes[args[0]] * args[1].scale[args[0]]
+            return (args[1].codes[args[0]] * args[1].scale[args[0]]).to(args[1].dtype)
         if func is torch.autograd.grad:
             return _gradients(*args, **kwargs)
         with torch._C.DisableTorchFunctionSubclass():
@@ -323,17 +317,16 @@ class _Weight(Tensor):
         """Moving, copying and cutting into rows keep the subclass. Any other operator sees plain floats."""
         self = args[0]
         kwargs = kwargs or {}
-        if isinstance(self, _Weight) and self.ndim == 2:
-            result = self._as_subclass(func, args[1:], kwargs)
-            if result is not None:
-                return result
+        result = self._as_subclass(func, args[1:], kwargs) if isinstance(self, _Weight) and self.ndim == 2 else None
+        if result is not None:
+            return result
         if isinstance(self, IntWeight) and func is aten.copy_.default:
-            return self.assign(args[1])
+            self.store(args[1] if isinstance(args[1], IntWeight) else args[1].to(self.device))
+            return self
         if func._schema.is_mutable and isinstance(self[0] if isinstance(self, list) else self, IntWeight):
             raise TypeError(f"{func} cannot update int8 weights; use an optimizer from optim.py, which calls `store`")
         result = func(*_as_floats(args), **kwargs)
-        is_in_place = isinstance(self, FloatWeight) and result is self.latent
-        return self if is_in_place else result
+        return self if isinstance(self, FloatWeight) and result is self.latent else result  # in place, or not
 
     def _as_subclass(self, func: Any, args: Any, kwargs: Any) -> Any:
         """The result of an operator that keeps the subclass, or None for any other."""
@@ -341,26 +334,18 @@ class _Weight(Tensor):
             return type(self)(self.parts(), self.recipe, (self.numel(),), self.dtype)
         if func is aten.split.Tensor and args[1:] in ((), (0,)):
             return [self[start : start + args[0]] for start in range(0, len(self), args[0])]
-        change = self._change_of_parts(func, args, kwargs)
-        if change is None:
-            return None
         dtype = kwargs.get("dtype") or self.dtype
-        parts = [change(part) for part in self.parts()]
-        if isinstance(self, FloatWeight):
-            parts = [parts[0].to(dtype)]
+        options = kwargs if isinstance(self, FloatWeight) else {k: v for k, v in kwargs.items() if k != "dtype"}
+        is_copy = func.overloadpacket in (aten.detach, aten.alias, aten.clone, aten._to_copy, aten.empty_like)
+        if is_copy or (func is aten.slice.Tensor and args[:1] in ((), (0,))):
+            parts = [func(part, *args, **options) for part in self.parts()]
+        elif func is aten.new_zeros.default and len(args[0]) == 2:
+            parts = [part.new_zeros(args[0][0], part.shape[1], **options) for part in self.parts()]
+        elif func in (aten.view.default, aten.as_strided.default) and tuple(args[0]) == self.shape:
+            parts = [part.detach() for part in self.parts()]
+        else:
+            return None
         return type(self)(parts, self.recipe, (len(parts[0]), self.shape[1]), dtype)
-
-    def _change_of_parts(self, func: Any, args: Any, kwargs: Any) -> Callable[[Tensor], Tensor] | None:
-        options = {key: value for key, value in kwargs.items() if key != "dtype"}
-        if func.overloadpacket in (aten.detach, aten.alias, aten.clone, aten._to_copy, aten.empty_like):
-            return lambda part: func(part, **options)
-        if func is aten.slice.Tensor and args[:1] in ((), (0,)):
-            return lambda part: func(part, *args)
-        if func is aten.new_zeros.default and len(args[0]) == 2:
-            return lambda part: part.new_zeros(args[0][0], part.shape[1], **options)
-        if func in (aten.view.default, aten.as_strided.default) and tuple(args[0]) == self.shape:
-            return lambda part: part.detach()
-        return None
 
     # torch.compile takes a subclass apart, and puts it together again.
 
@@ -379,7 +364,7 @@ class _Weight(Tensor):
         """The compiler's cache does not look inside F.linear. Without the source here, it would outlive an edit."""
         source = zlib.crc32(Path(__file__).read_bytes())
         strides = [part.stride() for part in self.parts()]
-        return f"{self!r} {self.recipe} {self.requires_grad} {self.device} {strides} {source}"
+        return f"{self!r} {self.recipe} {self.requires_grad} {self.device} {CPU_KERNEL} {strides} {source}"
 
     # FSDP asks what to send, and then hands back what all the ranks sent.
 
@@ -441,28 +426,22 @@ class IntWeight(_Weight):
         return self.codes, self.scale
 
     def store(self, new: Tensor, noise: Tensor | None = None) -> None:
-        codes, scale = _codes_to_store(new, self.recipe, noise)
+        codes, scale = new.parts() if isinstance(new, IntWeight) else _codes_to_store(new, self.recipe, noise)
         self.codes.copy_(codes)
         self.scale.copy_(scale)
 
-    def assign(self, source: Tensor) -> "IntWeight":
-        if isinstance(source, IntWeight):
-            self.codes.copy_(source.codes)
-            self.scale.copy_(source.scale)
-        else:
-            self.store(source.to(self.device))
-        return self
+
+torch.serialization.add_safe_globals([FloatWeight, IntWeight, Recipe])  # so that a default torch.load opens them
 
 
 def _gradients(outputs: Any, inputs: list[Tensor], materialize_grads: bool, **options: Any) -> tuple[Any, ...]:
     """torch.autograd.grad, with the subclass left on: a block that is recomputed in backward must round as before."""
     edges = [torch.autograd.graph.get_gradient_edge(x) for x in inputs]
-    if not materialize_grads:
-        return torch.autograd.grad(outputs, edges, **options)
-    options["allow_unused"] = True  # torch does not fill in zeros for edges
     gradients = torch.autograd.grad(outputs, edges, **options)
-    pairs = zip(inputs, gradients, strict=True)
-    return tuple(torch.zeros(x.shape, dtype=x.dtype, device=x.device) if grad is None else grad for x, grad in pairs)
+    return tuple(  # torch does not fill in zeros for edges
+        torch.zeros(x.shape, dtype=x.dtype, device=x.device) if grad is None and materialize_grads else grad
+        for x, grad in zip(inputs, gradients, strict=True)
+    )
 
 
 def _as_floats(argument: Any) -> Any:
@@ -480,14 +459,9 @@ def plain_tensors(weight: Tensor) -> dict[str, Tensor]:
 # The kernels.
 
 
-def choose_kernel(device: torch.device) -> tuple[str, int]:
-    """The fastest exact kernel for this hardware, and the largest code that its first operand may hold.
-
-    Without VNNI, x86 adds pairs of byte products in 16 bits and saturates silently. 7 bits on one side always fit.
-    """
-    if device.type == "cuda":
-        return "int_mm", 127
-    has = torch.cpu.get_capabilities() if device.type == "cpu" and torch.backends.mkldnn.is_available() else {}
+def _cpu_kernel() -> tuple[str, int]:
+    """Without VNNI, x86 adds pairs of byte products in 16 bits, and saturates silently. 7 bits on one side fit."""
+    has = torch.cpu.get_capabilities() if torch.backends.mkldnn.is_available() else {}
     if os.environ.get("ONEDNN_MAX_CPU_ISA", "").upper() in ("AVX2", "AVX512_CORE"):
         has = {"avx2": has.get("avx2")}
     if has.get("avx512_vnni"):
@@ -495,6 +469,14 @@ def choose_kernel(device: torch.device) -> tuple[str, int]:
     if has.get("avx2"):
         return "onednn", 127 if has.get("avx_vnni") else 63
     return "reference", 127
+
+
+CPU_KERNEL = _cpu_kernel()
+
+
+def choose_kernel(device: torch.device) -> tuple[str, int]:
+    """The fastest exact kernel for this hardware, and the largest code that its first operand may hold."""
+    return {"cpu": CPU_KERNEL, "cuda": ("int_mm", 127), "meta": ("int_mm", 127)}.get(device.type, ("reference", 127))
 
 
 def int_matmul(a: Tensor, b: Tensor, kernel: str, top: int = 127) -> Tensor:
@@ -517,11 +499,16 @@ def int_matmul(a: Tensor, b: Tensor, kernel: str, top: int = 127) -> Tensor:
     return torch.ops.flatllama.cublas_mm(a, b_columns)[:rows, :columns]
 
 
+# Opaque operators: the compiler takes contiguous() as a mere hint, and cannot trace oneDNN's packed weights.
+
+
+@torch.library.custom_op("flatllama::cublas_mm", mutates_args=(), tags=[torch.Tag.needs_contiguous_strides])
 def _cublas_mm(a: Tensor, b_columns: Tensor) -> Tensor:
     """cuBLAS wants a stored by rows, and b by columns."""
     return torch._int_mm(a.contiguous(), b_columns.contiguous().T)
 
 
+@torch.library.custom_op("flatllama::onednn_mm", mutates_args=())
 def _onednn_mm(a: Tensor, b: Tensor, top: int) -> Tensor:
     """oneDNN wants its first operand unsigned, so shift it, and declare the shift as its zero point."""
     unsigned = a.contiguous().view(torch.uint8) + (top + 1)
@@ -532,18 +519,14 @@ def _onednn_mm(a: Tensor, b: Tensor, top: int) -> Tensor:
     return torch.ops.onednn.qlinear_pointwise(unsigned, 1.0, top + 1, packed, scales, zero_points, *plain_fp32)
 
 
-@cache
-def _register_operators() -> None:
-    """As opaque operators: the compiler cannot trace oneDNN's packed weights, and takes contiguous() as a mere hint."""
-    onednn = torch.library.custom_op("flatllama::onednn_mm", _onednn_mm, mutates_args=())
-    onednn.register_fake(lambda a, b, top: a.new_empty((a.shape[0], b.shape[1]), dtype=torch.float32))
-    by_rows = [torch.Tag.needs_contiguous_strides]
-    cublas = torch.library.custom_op("flatllama::cublas_mm", _cublas_mm, mutates_args=(), tags=by_rows)
-    cublas.register_fake(lambda a, b_columns: a.new_empty((a.shape[0], b_columns.shape[0]), dtype=torch.int32))
+_cublas_mm.register_fake(lambda a, b_columns: a.new_empty((a.shape[0], b_columns.shape[0]), dtype=torch.int32))
+_onednn_mm.register_fake(lambda a, b, top: a.new_empty((a.shape[0], b.shape[1]), dtype=torch.float32))
 
 
-def _decode(rows: Tensor, weight: Any) -> Tensor:
+def _infer(rows: Tensor, weight: Any) -> Tensor:
     """For a few tokens, where the time goes into reading the weights: read each code once, and make no float copy."""
+    if rows.shape[0] > 32 or rows.shape[1] % 32:  # for more, a float copy pays; and the kernel reads whole vectors
+        return _Linear.apply(rows, weight)
     is_compiling = torch.compiler.is_compiling() or type(rows) is not Tensor  # torch 2.11 shows only its stand-ins
     if is_compiling and (rows.shape[0] == 1 or not rows.is_cpu):
         return _product_by_words(rows.float(), weight.codes) * weight.scale.T

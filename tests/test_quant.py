@@ -6,14 +6,14 @@ from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from test_generate import logits_while_decoding
 from torch import nn
 
 import quant
 from convert_weights import load_model
 from evaluate import evaluate
-from optim import AdamW
+from optim import AdamW, step_in_backward
 from quant import convert, int_matmul
 from support.reading.corpus import load_corpus
 
@@ -34,6 +34,7 @@ from helpers import (
     weights_of,
 )
 
+pytestmark = pytest.mark.filterwarnings("ignore:convert leaves")
 TRAINING = ["int8_mixed", "int8_weights", "bitnet"]
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 SHAPES = [
@@ -50,7 +51,6 @@ SHAPES = [
 
 
 def check_products(kernel, top, device="cpu"):
-    quant._register_operators()
     torch.manual_seed(0)
     for rows, inner, columns in SHAPES[: -1 if kernel == "onednn" else None]:  # its fp32 result holds up to 2^24
         a, b = torch.randint(-top, top + 1, (rows, inner)), torch.randint(-127, 128, (inner, columns))
@@ -69,7 +69,8 @@ def test_integer_products_are_exact_at_extreme_values_and_odd_shapes(device):
 @pytest.mark.skipif(not torch.cpu.get_capabilities().get("avx2"), reason="needs x86")
 def test_without_vnni_7_bits_keep_products_exact_and_start_up_says_so(tmp_path, text_file):
     program = (
-        "import sys, torch, hardware, quant, helpers, test_quant\n"
+        "import sys, torch, quant, helpers, test_quant\n"
+        "from support.running import hardware\n"
         "assert quant.choose_kernel(torch.device('cpu')) == ('onednn', 63)\n"
         "assert not hardware.has_fast_bf16(torch.device('cpu'))\n"
         "test_quant.check_products('onednn', 63)\n"
@@ -275,13 +276,105 @@ def test_an_unconverted_model_is_plain_and_loads_by_default(tmp_path, mode):
     )
 
 
-def test_a_model_with_nothing_to_convert_is_refused():
+def test_gpt2_has_nothing_to_train_in_int8_and_its_inference_names_what_is_left(transformers):
+    config = transformers.GPT2Config(vocab_size=50, n_positions=8, n_embd=32, n_layer=1, n_head=2)
+    model, tokens = transformers.GPT2LMHeadModel(config).bfloat16().eval(), torch.arange(8)[None]
+    expected = model(tokens).logits
     with pytest.raises(ValueError, match="nothing to convert"):
-        quant.convert(torch.nn.Conv1d(4, 4, 1), "int8_mixed")
+        convert(model, "int8_mixed")
+    with pytest.warns(UserWarning, match="transformer.h.0.attn.c_attn.weight"):
+        convert(model, "int8")
+    assert model.lm_head.weight is model.transformer.wte.weight
+    assert 0 < distances([model(tokens).logits], [expected])[0] < 0.05
+
+
+def converted(model):
+    return [name for name, p in model.named_parameters() if hasattr(p, "recipe")]
+
+
+def classifier():
+    return nn.Sequential(nn.Linear(32, 64), nn.ReLU(), nn.Linear(64, 3))
+
+
+def test_a_classifier_keeps_its_output_layer_unless_it_says_that_it_has_none():
+    with pytest.warns(UserWarning, match="floats: 2.weight$"):
+        convert(model := classifier(), "bitnet")
+    (headless := classifier()).head_weight = None
+    convert(headless, "bitnet")
+    assert converted(model) == ["0.weight"] and converted(headless) == ["0.weight", "2.weight"]
+
+
+@pytest.mark.parametrize("mode", TRAINING)
+def test_torchs_encoder_converts_but_for_its_attention_which_is_named(mode):
+    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(32, 2, 64, dropout=0, batch_first=True), 2)
+    with pytest.warns(UserWarning, match="layers.0.self_attn.in_proj_weight, layers.0.self_attn.out_proj.weight"):
+        convert(model, mode)
+    assert converted(model) == ["layers.0.linear1.weight", "layers.0.linear2.weight", "layers.1.linear1.weight"]
+    x, padding = torch.randn(2, 5, 32), torch.arange(5) >= torch.tensor([[5], [3]])
+    (training := model(x, src_key_padding_mask=padding)).square().sum().backward()
+    assert all(p.grad is not None for p in model.parameters())
+    with torch.no_grad():  # torch's fused path must not pass the rounding by
+        assert distances([model.eval()(x, src_key_padding_mask=padding)], [training])[0] < 1e-3
+
+
+@pytest.mark.parametrize("mode", [*TRAINING, "int8"])
+def test_under_autocast_a_layer_gives_autocasts_dtype(layer, mode):
+    model, x, gradient = layer
+    convert(model, mode)
+    with torch.autocast("cpu", torch.bfloat16):
+        out = model(x)
+    out.backward(gradient)
+    assert out.dtype == torch.bfloat16 and model[0].weight.grad.dtype == torch.float32
+    assert distances([out], [model(x)])[0] < 0.02
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("mode", quant.MODES)
+def test_a_state_dict_and_a_copy_are_exact(tmp_path, mode, dtype):
+    model, fresh, tokens = random_llama(n_layers=1), random_llama(1, n_layers=1), torch.arange(9)[None]
+    convert(model.to(dtype), mode)
+    convert(fresh.to(dtype), mode)
+    torch.save(model.state_dict(), tmp_path / "weights.pt")
+    fresh.load_state_dict(torch.load(tmp_path / "weights.pt"))
+    assert fresh(tokens).equal(model(tokens)) and copy.deepcopy(model)(tokens).equal(model(tokens))
+
+
+def test_a_bitnet_keeps_its_latent_weights_through_unconvert_and_safetensors(tmp_path):
+    model, fresh, tokens = random_llama(n_layers=1), random_llama(1, n_layers=1), torch.arange(9)[None]
+    latent = model.layers[0].mlp.up_proj.weight.clone()
+    convert(model, "bitnet")
+    convert(fresh, "ternary")
+    expected = model(tokens)
+    quant.unconvert(model)
+    save_file(model.state_dict(), tmp_path / "weights")
+    fresh.load_state_dict(saved := load_file(tmp_path / "weights"))
+    assert saved["layers.0.mlp.up_proj.weight"].equal(latent)
+    assert model(tokens).equal(expected) and fresh(tokens).equal(expected)
+
+
+@pytest.mark.parametrize("kind", [torch.optim.SGD, AdamW])
+@pytest.mark.parametrize("mode", TRAINING)
+def test_an_optimizer_from_before_the_conversion_is_an_error(layer, mode, kind):
+    model, x, _ = layer
+    optimizer = kind(model.parameters())
+    model(x).sum().backward()  # a gradient that is left over must not hide it
+    convert(model, mode)
+    with pytest.raises(ValueError, match="make it after"):
+        optimizer.step()
+
+
+def test_converting_twice_or_after_step_in_backward_is_refused(layer):
+    model, *_ = layer
+    hooks = step_in_backward(AdamW(model.parameters()))
+    with pytest.raises(ValueError, match="before step_in_backward"):
+        convert(model, "bitnet")
+    hooks.detach()
+    convert(model, "bitnet")
+    with pytest.raises(ValueError, match="only once"):
+        convert(model, "ternary")
 
 
 def test_cublas_gets_its_operands_by_rows_and_by_columns_whatever_their_layout(monkeypatch):
-    quant._register_operators()
     a, b = (torch.randint(-63, 64, shape, dtype=torch.int8) for shape in ((21, 5), (21, 13)))
     strides = []
     monkeypatch.setattr(torch.Tensor, "is_cpu", False)
@@ -315,6 +408,7 @@ def test_autograd_grad_through_a_recomputed_layer_gives_the_gradient_of_backward
 def test_one_compiled_token_is_computed_exactly(mode):
     """The compiler does not see every attribute of a subclass, and must not take the weight for plain floats."""
     layer = random_llama().requires_grad_(False).layers[0].mlp
+    layer.head_weight = None
     quant.convert(layer, mode)
     x = torch.randn(1, 1, 64)
     torch.compiler.reset()
