@@ -1,8 +1,8 @@
 """LoRA (arXiv 2106.09685) for any nn.Module. This file works when copied alone.
 
     model = nn.ModuleDict({"q_proj": nn.Linear(16, 16)})
-    attach(model, rank=4, alpha=8, targets=["q_proj"])
-    merge(model)  # after training: plain weights again
+    attach(model, rank=4, alpha=8, targets=["q_proj"])  # before the optimizer is made
+    merge(model)  # after training: plain fp32 weights again
 
 Fine-tuning changes a matrix W in few directions. So freeze W, and learn W + (alpha / rank) · B·A, where A is
 (rank, in) and B is (out, rank). Only those two thin matrices need gradients and optimizer state.
@@ -18,6 +18,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
 
 def _add_adapter(layer: Any, inputs: tuple[Tensor], output: Tensor) -> Tensor:
@@ -25,9 +26,10 @@ def _add_adapter(layer: Any, inputs: tuple[Tensor], output: Tensor) -> Tensor:
     x = F.dropout(inputs[0], layer.lora_dropout, layer.training)
     a = layer.lora_A.to(x.dtype)
     b = layer.lora_B.to(x.dtype)
-    if a.ndim == 3:  # privacy.py gives each example a view of its own, and so a gradient of its own
-        x = x.reshape(a.shape[0], -1, x.shape[-1])
-    narrow = x @ a.mT * layer.lora_scale  # (..., rank)
+    if a.ndim == 2:
+        return output + F.linear(F.linear(x, a) * layer.lora_scale, b)
+    # privacy.py gives each example a view of its own, and so a gradient of its own.
+    narrow = x.reshape(a.shape[0], -1, x.shape[-1]) @ a.mT * layer.lora_scale  # (examples, tokens, rank)
     return output + (narrow @ b.mT).view_as(output)
 
 
@@ -38,8 +40,12 @@ def initial_a(shape: torch.Size, generator: torch.Generator | None = None) -> Te
 
 def attach(model: nn.Module, rank: int, alpha: float, targets: Iterable[str], dropout: float = 0.0) -> None:
     """Freeze the model, and give fp32 adapters to the linear layers whose names end in one of `targets`."""
+    if any("lora_" in name or p._post_accumulate_grad_hooks for name, p in model.named_parameters()):
+        raise ValueError("attach adapters before step_in_backward, and only once: merge those that the model has")
     layers = _find_layers(model, targets)
-    model.requires_grad_(False)
+    for p in model.parameters():
+        p.requires_grad = False
+        vars(p)["is_lora_base"] = True
     for layer in layers:
         layer.lora_A = nn.Parameter(initial_a(torch.Size([rank, layer.in_features])).to(layer.weight.device))
         layer.lora_B = nn.Parameter(torch.zeros(layer.out_features, rank, device=layer.weight.device))
@@ -49,14 +55,19 @@ def attach(model: nn.Module, rank: int, alpha: float, targets: Iterable[str], dr
 
 
 def merged(weight: Tensor, a: Tensor, b: Tensor, scale: float) -> Tensor:
-    return torch.addmm(weight.float(), b.float(), a.float(), alpha=scale)
+    """W + scale · B·A in fp32. Autocast leaves an in-place product alone."""
+    return weight.to(torch.float32, copy=True).addmm_(b.float(), a.float(), alpha=scale)
 
 
 @torch.no_grad()
-def merge(model: nn.Module) -> None:
-    """Fold the adapters into the weights, and remove them."""
-    layers: list[Any] = [module for module in model.modules() if hasattr(module, "lora_hook")]
-    for layer in layers:
+def merge(model: Any) -> None:
+    """Fold the adapters in, and remove them. The model becomes fp32: bf16 or int8 would round most of them away."""
+    model.float()
+    if hasattr(model, "compute_dtype"):  # what model.py rounds each weight to as it uses it
+        model.compute_dtype = torch.float32
+    for layer in [module for module in model.modules() if hasattr(module, "lora_hook")]:
+        if hasattr(layer.weight, "recipe"):  # one of quant.py's
+            layer.weight = nn.Parameter(layer.weight.dequantize(), requires_grad=False)
         layer.weight.copy_(merged(layer.weight, layer.lora_A, layer.lora_B, layer.lora_scale))
         layer.lora_hook.remove()
         del layer.lora_A, layer.lora_B, layer.lora_hook
@@ -64,14 +75,25 @@ def merge(model: nn.Module) -> None:
 
 def _find_layers(model: nn.Module, targets: Iterable[str]) -> list[Any]:
     linears = {f".{name}": layer for name, layer in model.named_modules() if isinstance(layer, nn.Linear)}
-    endings = tuple(f".{target}" for target in targets)
+    endings = tuple(f".{target}" for target in ([targets] if isinstance(targets, str) else targets))
     for ending in endings:
         if not any(name.endswith(ending) for name in linears):
             known = ", ".join(dict.fromkeys(name.rpartition(".")[2] for name in linears))
             raise ValueError(f"the LoRA target {ending[1:]!r} is not a linear layer of this model, which has {known}")
-    chosen = {name: layer for name, layer in linears.items() if name.endswith(endings)}
-    embeddings = [module.weight for module in model.modules() if isinstance(module, nn.Embedding)]
+    chosen = {name[1:]: layer for name, layer in linears.items() if name.endswith(endings)}
+    embeddings = {module.weight for module in model.modules() if isinstance(module, nn.Embedding)}
     for name, layer in chosen.items():
-        if any(layer.weight is weight for weight in embeddings):
-            raise ValueError(f"{name[1:]} is tied to the embedding, which merging its adapter would change too")
+        if layer.weight in embeddings:
+            raise ValueError(f"{name} is tied to the embedding, which merging its adapter would change too")
+        is_in_attention = isinstance(layer, nn.modules.linear.NonDynamicallyQuantizableLinear)  # MultiheadAttention's
+        if is_in_attention or layer.weight is getattr(model, "head_weight", None):
+            raise ValueError(f"the model uses {name}'s weight and never calls it, so an adapter there would do nothing")
     return list(chosen.values())
+
+
+@register_optimizer_step_pre_hook
+def _refuse_an_older_optimizer(optimizer: Optimizer, *_: Any) -> None:
+    """It holds no adapter, so nothing would be learnt."""
+    held = [p for group in optimizer.param_groups for p in group["params"]]
+    if held and all(hasattr(p, "is_lora_base") and not p.requires_grad for p in held):
+        raise ValueError("this optimizer holds only weights that LoRA has frozen; make it after attach")
