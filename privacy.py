@@ -56,6 +56,9 @@ class PrivateGradient:
 
     def sample(self) -> list[int]:
         """Begin a step by Poisson sampling. It may draw no example, and that is still a step."""
+        for name, layer in self.model.named_modules():
+            if layer.training and getattr(layer, "track_running_stats", False):
+                raise ValueError(f"{name} keeps statistics of the examples, without noise; use GroupNorm or LayerNorm")
         self._hide_dropout()
         mine = np.arange(self.rank, self.examples, self.ranks)
         return mine[self.random.random(len(mine)) < self.rate].tolist()
@@ -66,13 +69,16 @@ class PrivateGradient:
         self._clip_and_add([gradient[None] for gradient in gradients], loss.new_ones(1))
 
     def _clip_and_add(self, gradients: list[Tensor], weights: Tensor) -> None:
-        """sum += gᵢ · min(1, clip / ‖gᵢ‖), where gᵢ is weights[i] times example i's gradient of all the parameters."""
-        flat = [gradient.reshape(len(weights), -1) for gradient in gradients]  # each (examples, values)
+        """sum += gᵢ · min(1, clip / ‖gᵢ‖), where gᵢ is weights[i] times example i's gradient of all the parameters.
+
+        A gradient that is not finite counts as zero. Otherwise it would spoil the sum, and so show that it was drawn.
+        """
+        flat = [gradient.contiguous().view(len(weights), -1) for gradient in gradients]  # each (examples, values)
         parameter_norms = torch.stack([gradient.norm(dim=1, dtype=torch.float32) for gradient in flat])
         norms = weights * parameter_norms.norm(dim=0)  # (examples,)
-        factors = weights * (self.clip / (norms + 1e-6)).clamp(max=1)
+        factors = (weights * (self.clip / (norms + 1e-6)).clamp(max=1)).nan_to_num(0)
         for total, gradient in zip(self.sums, flat, strict=True):
-            total.view(-1).addmv_(gradient.float().T, factors)
+            total.view(-1).addmv_(gradient.nan_to_num_().float().T, factors)  # 0 · NaN would be NaN
 
     def finish(self) -> None:
         """Add the noise, once, and set each .grad. Dividing by the real count of examples would give that away."""

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-import config
+import lora
 import privacy
 import train
 from privacy import ORDERS, PrivateGradient, epsilon_for, noise_for
@@ -14,7 +14,6 @@ from privacy import ORDERS, PrivateGradient, epsilon_for, noise_for
 from helpers import (
     FROM_INIT,
     column,
-    flags,
     on_ranks,
     oracle,
     random_llama,
@@ -87,7 +86,7 @@ def test_clipped_gradients_match_a_loop_over_unpadded_examples(tmp_path, data, e
         p.data += 0.05 * torch.randn(p.shape, generator=torch.Generator().manual_seed(0))
     singles = []
     for row in range(5):
-        inputs, targets = map(torch.from_numpy, ready.train_data.batch([row]))
+        inputs, targets = map(torch.from_numpy, ready.plan.train.batch([row]))
         with torch.compiler.set_stance("force_eager"):
             gradients = torch.autograd.grad(F.cross_entropy(ready.model(inputs)[0], targets[0]), trained)
         singles.append(torch.cat([g.flatten() for g in gradients]))
@@ -96,9 +95,36 @@ def test_clipped_gradients_match_a_loop_over_unpadded_examples(tmp_path, data, e
     monkeypatch.setattr(ready.private, "sample", lambda: list(range(5)))
     monkeypatch.setattr(ready.private, "epsilon", lambda *_: 0)
     monkeypatch.setattr(ready.optimizer, "zero_grad", lambda: None)
-    train.choose_step(ready)(train.get_batch(ready, 1))
+    train.take_step(ready, train.get_batch(ready, 1))
     expected = (singles * (norms.median() / norms).clamp(max=1)).sum(0) / 8
     torch.testing.assert_close(torch.cat([p.grad.flatten() for p in trained]), expected, atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("bad", [float("nan"), float("inf"), 1e30])
+@pytest.mark.parametrize("together", [False, True])
+def test_an_example_whose_gradient_is_not_finite_counts_as_zero(together, bad):
+    def gradient(examples):
+        torch.manual_seed(0)
+        lora.attach(model := nn.ModuleDict({"q": nn.Linear(4, 4)}), 2, 2, ["q"])
+        private = PrivateGradient(model, 100, 10, 1.0, 1.0, np.random.default_rng(0))
+        if together:
+            private.add_batch(lambda: model.q(examples).square().sum(), torch.ones(len(examples)))
+        else:
+            for x in examples:
+                private.add_example(model.q(x).square().sum())
+        private.finish()
+        return model.q.lora_A.grad, model.q.lora_B.grad
+
+    good = torch.randn(2, 4)
+    torch.testing.assert_close(gradient(torch.cat([good, torch.tensor([[bad, 1, 2, 3]])])), gradient(good))
+
+
+def test_a_layer_that_keeps_statistics_of_the_examples_is_refused_unless_they_are_frozen():
+    private = PrivateGradient(model := nn.Sequential(nn.Conv2d(1, 2, 1), nn.BatchNorm2d(2)), 3, 3, 1.0, 1.0)
+    with pytest.raises(ValueError, match="1 keeps statistics"):
+        private.sample()
+    model[1].eval()
+    assert private.sample() == [0, 1, 2]
 
 
 def test_empty_steps_still_update_and_spend_and_a_resume_keeps_what_was_spent(tmp_path, data, monkeypatch, capsys):
@@ -119,8 +145,10 @@ def test_empty_steps_still_update_and_spend_and_a_resume_keeps_what_was_spent(tm
 
 
 def test_the_same_seed_gives_another_private_run(tmp_path, data):
-    first, second = (column(run(tmp_path / name, data, PRIVATE), "grad_norm") for name in "ab")
-    assert not set(first) & set(second)
+    for name in "ab":
+        run(tmp_path / name, data, PRIVATE)
+    first, second = weights_of(tmp_path / "a"), weights_of(tmp_path / "b")
+    assert not any(first[name].equal(second[name]) for name in first)
 
 
 def test_two_ranks_add_the_right_noise_and_agree_when_one_draws_nothing(tmp_path, data):
@@ -143,9 +171,9 @@ def test_two_ranks_add_the_right_noise_and_agree_when_one_draws_nothing(tmp_path
     [{"optim.name": "sophia"}, {"quant.mode": "int8_mixed"}, {"data.val_fraction": 0.1}, {"optim.in_backward": True},
      {"data.pack": True}, {"data.shuffle": False}],
 )  # fmt: skip
-def test_what_would_break_the_guarantee_is_refused(extra):
+def test_what_would_break_the_guarantee_is_refused(tmp_path, data, extra):
     with pytest.raises(ValueError, match="privacy cannot be combined"):
-        config.resolve(config.parse(flags("unused", "unused", PRIVATE | extra)), 1)
+        run(tmp_path / "run", data, PRIVATE | extra)
 
 
 def test_running_text_is_refused(text_file):
@@ -198,12 +226,12 @@ def audited_epsilon(data, base, monkeypatch, noise=1.0, clip=1.0, trials=1200):
     ready.private.noise_multiplier = noise / clip
     monkeypatch.setattr(ready.private, "epsilon", lambda *_: stated)
     layer = ready.model.layers[0].self_attn.q_proj
-    canary = torch.from_numpy(ready.train_data.batch([0])[0][0])
+    canary = torch.from_numpy(ready.plan.train.batch([0])[0][0])
     scores = {False: [], True: []}
     for is_in in scores:
 
-        def loss(_run, part, is_in=is_in):
-            is_canary = (part.inputs[:, : len(canary)] == canary).all(1) & is_in
+        def loss(_run, inputs, _targets, is_in=is_in):
+            is_canary = (torch.from_numpy(inputs)[:, : len(canary)] == canary).all(1) & is_in
             return 1e4 * (is_canary * layer.lora_A[:, 0, 0]).sum() + 0 * layer.lora_B.sum()
 
         monkeypatch.setattr(train, "summed_loss", loss)
