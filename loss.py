@@ -5,8 +5,8 @@
     summed_cross_entropy(hidden, weight, torch.randint(100, (2, 8))).backward()
 
 Logits are tokens × vocabulary: 4 GB for one 8,192-token sequence of Llama 3, and the usual loss keeps three such
-tensors. Their gradient is softmax(logits) - onehot(target), which is known as soon as they are. So each chunk of
-tokens gives up its share of both gradients during the forward pass and is then dropped. Nothing is computed twice.
+tensors. But the loss is a sum over tokens. So we make the logits of one chunk of tokens, have autograd take that
+chunk's gradients at once, and drop its logits. The backward pass only hands those on. Nothing is computed twice.
 """
 
 from collections.abc import Callable
@@ -14,136 +14,156 @@ from functools import cache
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 IGNORE = -100  # a target that does not count
 LOGITS_PER_CHUNK = {"cpu": 2**24, "cuda": 2**28}  # enough tokens for the matmuls to run at full speed
 
+Formula = Callable[[Tensor, Tensor], Tensor]
 
-def summed_cross_entropy(
-    hidden: Tensor,
-    weight: Tensor,
-    targets: Tensor,
-    draws: Tensor | None = None,
-    compiler: Callable[..., Any] | None = None,
-    counted: Tensor | None = None,
-) -> Tensor:
-    """F.cross_entropy(hidden @ weight.T, targets, reduction="sum"), for hidden states of shape (..., dim).
 
-    It can be backpropagated once, and has no second derivative.
+def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
+    """-Σ log softmax(logits)[target], for logits of (tokens, vocab). Validation and every other score use this."""
+    return F.cross_entropy(logits.float(), targets, ignore_index=IGNORE, reduction="sum")
 
-    `draws` is for the Sophia optimizer: given a uniform number for each target, samples from the model's own softmax
-    stand in for the targets. `compiler`, such as torch.compile, is used on a GPU. `counted` lists the flat indices of
-    the targets that are not IGNORE, so that the others can be skipped: a GPU would have to stop to find them.
-    """
-    hidden = hidden.flatten(0, -2)  # (tokens, dim)
-    targets = targets.flatten()
-    if counted is None and hidden.is_cpu and (targets == IGNORE).any():
-        counted = (targets != IGNORE).nonzero()[:, 0]
-    if counted is not None:
-        hidden = hidden.index_select(0, counted)
-        targets = targets[counted]
-        draws = None if draws is None else draws.flatten()[counted]
-    if not torch.is_grad_enabled():  # which tells the function below to spare the products of the backward pass
-        hidden, weight = hidden.detach(), weight.detach()
-    device = hidden.device.type
-    kernel: Callable[..., Any] = _loss_and_gradient
-    if hidden.is_cpu:
-        kernel = _by_slices
-    elif compiler:
-        kernel = _compiled(compiler)
-    if device == "meta" or not torch.is_autocast_enabled(device):
-        return _ChunkedCrossEntropy.apply(hidden, weight, targets, draws, kernel)
-    hidden = hidden.to(torch.get_autocast_dtype(device))
-    with torch.autocast(device, enabled=False):  # it chooses its dtypes itself, from that of `hidden`
-        return _ChunkedCrossEntropy.apply(hidden, weight, targets, draws, kernel)
+
+def objective(logits: Tensor, targets: Tensor) -> Tensor:
+    """What training minimises. It sees a few tokens at a time, so any term that is added must be a sum over them."""
+    return cross_entropy(logits, targets)
+
+
+def summed_cross_entropy(hidden: Tensor, weight: Tensor, targets: Tensor, logits_of: Formula = F.linear) -> Tensor:
+    """The cross_entropy of logits_of(hidden, weight), for hidden states of (..., dim). It backpropagates only once."""
+    return _sum_in_chunks(cross_entropy, logits_of, weight, *_that_count(hidden, targets))
 
 
 def training_loss(
     hidden: Tensor,
     weight: Tensor,
     targets: Tensor,
-    logits_of: Callable[[Tensor, Tensor], Tensor],
+    logits_of: Formula,
     draws: Tensor | None = None,
     compiler: Callable[..., Any] | None = None,
     counted: Tensor | None = None,
 ) -> Tensor:
-    """What training minimises, summed over the targets."""
-    return summed_cross_entropy(hidden, weight, targets, draws, compiler, counted)
+    """The objective, summed over the targets.
+
+    `counted` lists the flat indices of the targets that are not IGNORE, if any is: a GPU would have to stop to find
+    them. `compiler`, such as torch.compile, is used on a GPU. `draws` is for the Sophia optimizer: given a uniform
+    number for each target, samples from the model's own softmax stand in for the targets.
+    """
+    if draws is not None:
+        draws = draws.view_as(targets).masked_fill(targets == IGNORE, IGNORE)
+        return _sum_in_chunks(_sampled_cross_entropy, logits_of, weight, *_that_count(hidden, draws, counted))
+    formula = _compiled(compiler) if compiler and not hidden.is_cpu else objective
+    return _sum_in_chunks(formula, logits_of, weight, *_that_count(hidden, targets, counted), formula is objective)
 
 
-class _ChunkedCrossEntropy(torch.autograd.Function):
+def _that_count(hidden: Tensor, targets: Tensor, counted: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    hidden = hidden.flatten(0, -2)  # (tokens, dim)
+    targets = targets.flatten()
+    if counted is None and hidden.is_cpu and (targets == IGNORE).any():
+        counted = (targets != IGNORE).nonzero()[:, 0]
+    return (hidden, targets) if counted is None else (hidden.index_select(0, counted), targets[counted])
+
+
+def _sum_in_chunks(
+    formula: Formula, logits_of: Formula, weight: Tensor, hidden: Tensor, targets: Tensor, is_eager: bool = True
+) -> Tensor:
+    """formula(logits_of(hidden, weight), targets)."""
+    size = max(1, LOGITS_PER_CHUNK.get(hidden.device.type, 2**26) // len(weight))
+    chunks = zip(hidden.detach().split(size), targets.split(size), strict=True)
+    head = weight.floats() if hasattr(weight, "floats") else weight  # an int8 head of quant.py, in scoring
+    head = head.detach().to(hidden.dtype).requires_grad_(weight.requires_grad)
+    if not torch.is_grad_enabled():
+        return torch.stack([formula(logits_of(rows, head), labels) for rows, labels in chunks]).sum()
+
+    loss = torch.zeros((), device=hidden.device)
+    of_hidden: list[Tensor] = []  # the gradient of each chunk's rows
+    of_weights: dict[Tensor, Tensor] = {}  # and the summed gradient of the head, and of whatever else logits_of trains
+    for rows, labels in chunks:
+        logits = logits_of(rows.requires_grad_(), head)  # (chunk, vocab)
+        share, gradient = (_by_slices if is_eager else _with_gradient)(formula, logits, labels)
+        loss += share
+        of_hidden.append(_backpropagate(logits, gradient, rows, of_weights))
+        del logits, gradient  # before the next chunk's are made
+    weights = [weight if tensor is head else tensor for tensor in of_weights]
+    return _KnownGradients.apply(loss, [torch.cat(of_hidden), *of_weights.values()], hidden, *weights)
+
+
+def _with_gradient(formula: Formula, logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    logits = logits.detach().requires_grad_()
+    loss = formula(logits, targets)
+    return loss.detach(), torch.autograd.grad(loss, logits)[0]
+
+
+def _backpropagate(logits: Tensor, gradient: Tensor, rows: Tensor, totals: dict[Tensor, Tensor]) -> Tensor:
+    """From the gradient of the logits to that of `rows`. Those of any other tensors are added to `totals`."""
+    weights = list({node.variable for node in _graph(logits.grad_fn) if hasattr(node, "variable")} - {rows})
+    totals |= {weight: torch.zeros_like(weight, dtype=torch.float32) for weight in weights if weight not in totals}
+    if weights and _is_plain_product(logits):  # autograd would make each chunk's share apart, as large as the head
+        _add_product(totals[weights.pop()], gradient.T, rows.detach())
+    of_rows, *shares = torch.autograd.grad(logits, [rows, *weights], gradient)
+    for weight, share in zip(weights, shares, strict=True):
+        totals[weight] += share
+    return of_rows
+
+
+class _KnownGradients(torch.autograd.Function):
+    """Joins a loss to the tensors that it depends on, given its gradient for each."""
+
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, draws: Tensor | None, kernel: Any) -> Tensor:
-        ctx.hidden_grad = torch.empty_like(hidden) if ctx.needs_input_grad[0] else None
-        ctx.weight_grad = torch.zeros_like(weight, dtype=torch.float32) if ctx.needs_input_grad[1] else None
-        if hasattr(weight, "floats"):  # an int8 head, in scoring
-            weight = weight.floats()
-        weight = weight.to(hidden.dtype)
-        size = max(1, LOGITS_PER_CHUNK.get(hidden.device.type, 2**26) // len(weight))
-        loss = torch.zeros((), device=hidden.device)
-        for start in range(0, len(hidden), size):
-            chunk = slice(start, start + size)
-            logits = hidden[chunk] @ weight.T  # (chunk, vocab)
-            labels = targets[chunk] if draws is None else _sample(logits, targets[chunk], draws.flatten()[chunk])
-            share, gradient = kernel(logits, labels)  # _loss_and_gradient; the gradient is (chunk, vocab) too
-            loss += share
-            # The chain rule through logits = hidden @ weight.T.
-            if ctx.hidden_grad is not None:
-                ctx.hidden_grad[chunk] = gradient @ weight
-            if ctx.weight_grad is not None:
-                _add_product(ctx.weight_grad, gradient.T, hidden[chunk])
-            del logits, gradient  # before the next chunk's are made
-        return loss
+    def forward(ctx: Any, loss: Tensor, gradients: list[Tensor], *_inputs: Tensor) -> Tensor:
+        ctx.gradients = gradients
+        return loss.clone()
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
-        """The gradients are ready. They lack only `scale`, whatever the loss was multiplied by since."""
-        gradients = [None if grad is None else grad.mul_(scale) for grad in (ctx.hidden_grad, ctx.weight_grad)]
-        del ctx.hidden_grad, ctx.weight_grad  # as their only owner, autograd can keep them without a copy
-        return *gradients, None, None, None
+        """`scale` is whatever the loss was multiplied by. As their only owner, autograd need not copy the gradients."""
+        return None, None, *(gradient.mul_(scale) for gradient in vars(ctx).pop("gradients"))
 
 
-def _loss_and_gradient(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-    """-Σ log p[target], and its gradient p - onehot(target), for p = softmax(logits). It may overwrite the logits."""
-    counts = (targets != IGNORE)[:, None]  # (chunk, 1)
-    index = targets[:, None].where(counts, 0)  # any other negative target is an error, as it is in torch
-    log_p = logits.float()
-    torch.log_softmax(log_p, -1, out=log_p)
-    log_p_target = log_p.gather(1, index).where(counts, 0)
-    gradient = log_p.exp_().mul_(counts).to(logits.dtype)
-    gradient.scatter_(1, index, log_p_target.expm1().to(logits.dtype))  # p - 1, taken before p is rounded to bf16
-    return -log_p_target.sum(), gradient
-
-
-def _sample(logits: Tensor, targets: Tensor, draws: Tensor) -> Tensor:
-    cumulative = logits.float().softmax(-1).cumsum_(-1)
+def _sampled_cross_entropy(logits: Tensor, draws: Tensor) -> Tensor:
+    cumulative = logits.detach().float().softmax(-1).cumsum_(-1)
     sampled = torch.searchsorted(cumulative, draws[:, None])[:, 0].clamp(max=logits.shape[1] - 1)
-    return torch.where(targets == IGNORE, IGNORE, sampled)
+    return cross_entropy(logits, sampled.masked_fill(draws == IGNORE, IGNORE))
 
 
-# In bf16, the sums need fp32. A GPU's compiler converts as it goes. A CPU makes a copy, so it takes a part at a time.
+# What follows saves memory and time, and changes no formula.
 
 
 @cache
 def _compiled(compiler: Callable[..., Any]) -> Any:
-    return compiler(_loss_and_gradient)
+    return compiler(objective)
 
 
-def _by_slices(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-    """A chunk is large for its matmuls' sake. The softmax is better off with a few rows, whose copy stays in cache."""
-    size = max(1, 2**20 // logits.shape[1])
-    loss = torch.zeros(())
-    for rows, labels in zip(logits.split(size), targets.split(size), strict=True):
-        share, gradient = _loss_and_gradient(rows, labels)
+def _by_slices(formula: Formula, logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """As _with_gradient. A chunk is large for its matmuls' sake, but an eager softmax makes three copies in fp32."""
+    size = max(torch.get_num_threads(), (2**18 if logits.is_cpu else 2**24) // logits.shape[1])  # a CPU's stay in cache
+    # A product's backward does not read its result, so the gradient can take its place.
+    gradient = logits.detach() if _is_plain_product(logits) else logits.detach().clone()
+    loss = torch.zeros((), device=logits.device)
+    for rows, labels in zip(gradient.split(size), targets.split(size), strict=True):
+        share, rows[:] = _with_gradient(formula, rows, labels)
         loss += share
-        rows.copy_(gradient)
-    return loss, logits
+    return loss, gradient
+
+
+def _graph(node: Any) -> list[Any]:
+    """A node of autograd's graph, and all those that it was computed from."""
+    return [node, *(earlier for source, _ in node.next_functions if source for earlier in _graph(source))]
+
+
+def _is_plain_product(logits: Tensor) -> bool:
+    """Whether they are rows @ weight.T and nothing more. A frozen weight leaves no nodes."""
+    steps = " ".join(type(node).__name__ for node in _graph(logits.grad_fn))
+    return steps in ("MmBackward0 AccumulateGrad TBackward0 AccumulateGrad", "MmBackward0 AccumulateGrad")
 
 
 def _add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
-    """total += a @ b, for an fp32 total."""
+    """total += a @ b, for an fp32 total. To add bf16 to it, a CPU makes a copy, so it takes a part at a time."""
     if a.dtype == torch.float32:
         total.addmm_(a, b)
         return

@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 
 import loss
-from loss import IGNORE, summed_cross_entropy
+from loss import IGNORE, summed_cross_entropy, training_loss
 
 
 @pytest.fixture
@@ -25,10 +25,50 @@ def test_loss_and_gradients_match_torch(case, device, scale):
     torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
 
 
-def test_ignored_rows_inside_a_chunk_have_no_loss_and_no_gradient():
-    logits, targets = torch.randn(4, 9, requires_grad=True), torch.tensor([3, IGNORE, 0, IGNORE])
-    (expected := F.cross_entropy(logits, targets, reduction="sum")).backward()
-    torch.testing.assert_close(loss._loss_and_gradient(logits.detach().clone(), targets), (expected, logits.grad))
+def test_ignored_rows_that_nobody_has_listed_have_no_loss_and_no_gradient(case):
+    hidden, weight, targets = case
+    theirs = F.cross_entropy((hidden @ weight.T).flatten(0, 1), targets.flatten(), reduction="sum")
+    compiled = torch.compile(loss.objective, backend="aot_eager", fullgraph=True)
+    for formula in (loss.objective, compiled):  # as on a GPU, which does not look for them
+        ours = loss._sum_in_chunks(
+            formula, F.linear, weight, hidden.flatten(0, 1), targets.flatten(), formula != compiled
+        )
+        torch.testing.assert_close(ours, theirs)
+        gradients = (torch.autograd.grad(value, case[:2], retain_graph=True) for value in (ours, theirs))
+        torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("is_frozen", [False, True])
+@pytest.mark.parametrize(
+    "formula",
+    [
+        lambda x, weight, _: F.linear(x, weight).tanh(),  # whose backward reads its result
+        lambda x, weight, _: F.linear(x, weight).div_(2),
+        lambda x, weight, _: F.linear(2 * x, weight),
+        lambda x, weight, _: F.linear(x, F.normalize(weight)),
+        lambda x, weight, extra: F.linear(x, weight, extra[:, 0]),
+        lambda x, weight, extra: F.linear(x, extra),
+        lambda x, weight, extra: x @ weight.T * extra.mean(),
+    ],
+)
+def test_any_formula_for_the_logits_trains_all_that_it_uses(case, formula, is_frozen):
+    hidden, weight, targets = case
+    extra = torch.randn(50, 16, requires_grad=True)
+    weight.requires_grad_(not is_frozen)
+    ours = training_loss(hidden, weight, targets, lambda x, head: formula(x, head, extra))
+    theirs = F.cross_entropy(formula(hidden, weight, extra).flatten(0, 1), targets.flatten(), reduction="sum")
+    torch.testing.assert_close(ours, theirs)
+    trained = [tensor for tensor in (hidden, weight, extra) if tensor.requires_grad]
+    gradients = (torch.autograd.grad(value / 7, trained, allow_unused=True) for value in (ours, theirs))
+    torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
+
+
+def test_a_tied_head_gets_both_of_its_gradients(case):
+    _, weight, targets = case
+    tokens = torch.arange(33).view(3, 11)
+    ours = summed_cross_entropy(weight[tokens], weight, targets)
+    theirs = F.cross_entropy((weight[tokens] @ weight.T).flatten(0, 1), targets.flatten(), reduction="sum")
+    torch.testing.assert_close(*(torch.autograd.grad(value, weight) for value in (ours, theirs)), atol=1e-4, rtol=1e-4)
 
 
 def test_no_targets_give_zero_and_not_nan(case):
@@ -44,17 +84,32 @@ def test_bf16_compute_gives_fp32_weights_an_fp32_gradient(case):
     assert ours.dtype == torch.float32 and (ours - exact).norm() < 0.03 * exact.norm()
 
 
-def test_the_logits_never_exist_at_once():
-    hidden, weight = torch.randn(4096, 8, requires_grad=True), torch.randn(40_000, 8, requires_grad=True)
+def test_the_logits_never_exist_at_once(monkeypatch):
+    monkeypatch.setitem(loss.LOGITS_PER_CHUNK, "cpu", 2**20)
+    hidden, weight = torch.randn(256, 8, requires_grad=True), torch.randn(40_000, 8, requires_grad=True)
     with torch.profiler.profile(profile_memory=True) as profile:
-        summed_cross_entropy(hidden, weight, torch.zeros(4096, dtype=torch.long)).backward()
-    assert 0 < max(event.self_cpu_memory_usage for event in profile.events()) < 4096 * 40_000 * 4 / 8
+        summed_cross_entropy(hidden, weight, torch.zeros(256, dtype=torch.long)).backward()
+    assert 0 < max(event.self_cpu_memory_usage for event in profile.events()) < 256 * 40_000 * 4 / 8
+
+
+def test_the_heads_gradient_is_made_once_and_scoring_makes_none(case):
+    def tensors_like_the_head():
+        with torch.profiler.profile(profile_memory=True) as profile:
+            summed_cross_entropy(*case)
+        return sum(event.self_cpu_memory_usage == case[1].nbytes for event in profile.events())
+
+    assert tensors_like_the_head() == 1
+    with torch.no_grad():
+        assert tensors_like_the_head() == 0
 
 
 def test_sampled_labels_follow_the_softmax():
-    logits, draws = torch.tensor([[0.0, 1.0, 2.0]]).expand(3000, 3), torch.linspace(0, 1, 3000)
-    labels = loss._sample(logits, torch.zeros(3000, dtype=torch.long), draws)
+    logits = torch.tensor([[0.0, 1.0, 2.0]]).repeat(3001, 1).requires_grad_()
+    targets = torch.tensor([0] * 3000 + [IGNORE])
+    training_loss(logits, torch.eye(3), targets, F.linear, draws=torch.linspace(0, 1, 3001)).backward()
+    labels = logits.grad[:-1].argmin(1)  # the gradient is softmax - onehot
     torch.testing.assert_close(labels.bincount() / 3000, logits[0].softmax(0), atol=1e-3, rtol=0)
+    assert not logits.grad[-1].any()
 
 
 def test_under_autocast_it_computes_as_torch_does(case):
@@ -69,7 +124,7 @@ def test_under_autocast_it_computes_as_torch_does(case):
 
 def test_a_negative_target_that_is_not_ignore_is_an_error(case):
     hidden, weight, targets = case
-    with pytest.raises(RuntimeError, match="out of bounds"):
+    with pytest.raises(IndexError, match="out of bounds"):
         summed_cross_entropy(hidden, weight, targets.clamp(min=-1))
 
 
