@@ -57,7 +57,7 @@ def two_steps(data, settings):
     results = []
     for step in (1, 2):
         with torch.compiler.set_stance("fail_on_recompile" if step > 1 else "default"):
-            results.append(train.choose_step(ready)(train.get_batch(ready, step)))
+            results.append(train.take_step(ready, train.get_batch(ready, step)))
     return results
 
 

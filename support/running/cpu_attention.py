@@ -3,14 +3,14 @@
 torch's CPU kernel works in tiles so small that setting up each product takes longer than computing it. A few large
 products are two or three times as fast in bf16, once the compiler has fused the softmax between them.
 
-The model does not know of this. `assemble.choose_compiler` decides which runs get it, and the model's call of
-F.scaled_dot_product_attention is then replaced in the compiler's graph. If that call has been edited in any way, it is
-left alone.
+The model does not know of this. In the runs for which it pays, the model's call of F.scaled_dot_product_attention is
+replaced in the compiler's graph. If that call has a mask, or has been edited in any way, it is left alone.
 """
 
 import math
 from collections.abc import Callable
 from functools import cache
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -29,12 +29,8 @@ def causal_attention(q: Tensor, k: Tensor, v: Tensor, slices: int) -> Tensor:
 
     Each slice of the queries skips the keys after it, so four slices have 5/8 of the work of one.
     """
-    time = q.shape[2]
-    results = []
-    for i in range(slices):
-        start = time * i // slices
-        end = time * (i + 1) // slices
-        results.append(_attend_last(q[:, :, start:end], k[:, :, :end], v[:, :, :end]))
+    bounds = [q.shape[2] * i // slices for i in range(slices + 1)]
+    results = [_attend_last(q[:, :, start:end], k[:, :, :end], v[:, :, :end]) for start, end in pairwise(bounds)]
     return torch.cat(results, dim=2)
 
 
