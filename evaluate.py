@@ -8,39 +8,51 @@ The text is cut into windows that do not overlap, and every token is a target ex
 import argparse
 import json
 import math
-import sys
-from dataclasses import replace
-from functools import partial
-from typing import NamedTuple
 
+import numpy as np
 import torch
 from tqdm import tqdm
 
 from convert_weights import load_model
-from data import IGNORE, Corpus, Data, Examples, Mixture, micro_batches
+from data import IGNORE, Data, Examples, Mixture, micro_batches
 from loss import summed_cross_entropy
 from model import Model
-from support.reading.datasets import check_encoding, check_reading, open_data
-from support.reading.kinds import Reading, survey
+from support.reading.datasets import open_data
+from support.reading.kinds import Reading
 from support.reading.report import notes
+from support.running.coordination import World
 from support.running.flags import add_model_arguments
-from support.running.hardware import World
-from support.running.messages import Mistake, clear_errors, printable
+from support.running.messages import Mistake, as_mistake, clear_errors, say
 from tokenizer import Tokenizer
 
 
-class _Totals(NamedTuple):
-    nats: float
-    tokens: float
-    text_bytes: float
-    rows: float
+def evaluate(
+    model: Model, tokenizer: Tokenizer, data: Data, batch_size: int = 1, limit: int = 0, world: World | None = None
+) -> dict[str, float]:
+    """Over all of `data`, or over `limit` evenly spaced rows of it. The ranks of `world` share the rows."""
+    return _scores(*_totals(model, tokenizer, data, batch_size, limit, world))
+
+
+def validation_scores(
+    model: Model, tokenizer: Tokenizer, val: Data, batch_size: int = 1, limit: int = 0, world: World | None = None
+) -> dict[str, float]:
+    """A run's val_loss and val_bpb, and val_loss/NAME for each of several sources."""
+    parts = val.parts if isinstance(val, Mixture) else {"": val}
+    totals = {name: _totals(model, tokenizer, part, batch_size, limit, world) for name, part in parts.items()}
+    # Together, as if the rows were drawn by the weights, as training draws them, or else were all scored.
+    sizes = np.array([len(part) for part in parts.values()])
+    scales = np.array(getattr(val, "weights", ()) or sizes) / np.minimum(limit or sizes, sizes)
+    scores = _scores(*(scales @ list(totals.values())).tolist())
+    own = {f"val_loss/{name}": nats / tokens for name, (nats, tokens, _) in totals.items() if name}
+    return {"val_loss": scores["loss"], "val_bpb": scores["bpb"]} | own
 
 
 @torch.no_grad()
-def _add_up(
+def _totals(
     model: Model, tokenizer: Tokenizer, data: Data, batch_size: int, limit: int, world: World | None
-) -> _Totals:
-    world = world or World(next(model.parameters()).device)
+) -> tuple[float, float, float]:
+    """The summed loss, the number of targets, and the bytes of text that those stand for."""
+    world = world or World(next(model.parameters()).device, rank=0, size=1)
     count = min(limit or len(data), len(data))
     indices = [i * len(data) // count for i in range(count)]
     batches = micro_batches(indices, batch_size, world.rank, world.size)
@@ -49,60 +61,17 @@ def _add_up(
     for rows in tqdm(batches, desc="evaluating", leave=False, delay=2, disable=None):
         inputs, targets = data.batch(rows)
         byte_count += tokenizer.count_bytes(targets[targets != IGNORE], previous=inputs[targets != IGNORE])
-        loss = partial(summed_cross_entropy, targets=world.to_device(targets))
-        losses.append(model(world.to_device(inputs), head=loss))
+        hidden = model.hidden(world.to_device(inputs))
+        losses.append(summed_cross_entropy(hidden, model.head_weight, world.to_device(targets), model.logits))
     total = torch.stack(losses).sum()
     nats, text_bytes = world.add_up(total, total.new_tensor(byte_count))
-    return _Totals(nats, data.count(indices)[1], text_bytes, count)
+    return nats, data.count(indices)[1], text_bytes
 
 
-def _scores(totals: _Totals) -> dict[str, float]:
-    loss = totals.nats / totals.tokens
-    return {
-        "loss": loss,
-        "perplexity": math.exp(min(loss, 700)),
-        "bpb": totals.nats / math.log(2) / max(1, totals.text_bytes),
-        "tokens": totals.tokens,
-    }
-
-
-def evaluate(
-    model: Model, tokenizer: Tokenizer, data: Data, batch_size: int = 1, limit: int = 0, world: World | None = None
-) -> dict[str, float]:
-    """Over all of `data`, or over `limit` evenly spaced rows of it. The ranks of `world` share the rows."""
-    return _scores(_add_up(model, tokenizer, data, batch_size, limit, world))
-
-
-def validation_scores(
-    model: Model, tokenizer: Tokenizer, val: Data, batch_size: int = 1, limit: int = 0, world: World | None = None
-) -> dict[str, float]:
-    """A run's val_loss and val_bpb, and val_loss/NAME for each of several sources."""
-    add_up = partial(_add_up, model, tokenizer, batch_size=batch_size, limit=limit, world=world)
-    if not isinstance(val, Mixture):
-        scores = _scores(add_up(val))
-        return {"val_loss": scores["loss"], "val_bpb": scores["bpb"]}
-    each = {name: add_up(part) for name, part in val.parts.items()}
-    if val.joined is not None:
-        scores = _scores(add_up(val.joined))
-    else:  # as if the rows were drawn by the weights, as training draws them, or else were all scored
-        rows = [float(share) * len(val) for share in val.shares] or [len(part) for part in val.parts.values()]
-        scaled = [
-            [value * count / totals.rows for value in totals] for totals, count in zip(each.values(), rows, strict=True)
-        ]
-        scores = _scores(_Totals(*map(sum, zip(*scaled, strict=True))))
-    own = {f"val_loss/{name}": totals.nats / totals.tokens for name, totals in each.items()}
-    return {"val_loss": scores["loss"], "val_bpb": scores["bpb"]} | own
-
-
-def left_out(data: Corpus | Examples) -> dict[str, int]:
-    """What a score does not cover."""
-    counts = {
-        "left_out_files": len(data.report.skipped),
-        "left_out_rows": data.report.left_out.total(),
-        "truncated": data.report.truncated,
-    }
-    counts = {key: count for key, count in counts.items() if count}
-    return {"examples": len(data)} | counts if isinstance(data, Examples) else counts
+def _scores(nats: float, tokens: float, text_bytes: float) -> dict[str, float]:
+    loss = nats / tokens
+    bits_per_byte = nats / math.log(2) / (text_bytes or tokens)
+    return {"loss": loss, "perplexity": math.exp(min(loss, 700)), "bpb": bits_per_byte, "tokens": tokens}
 
 
 def _parse() -> argparse.Namespace:
@@ -110,7 +79,7 @@ def _parse() -> argparse.Namespace:
     add_model_arguments(parser)
     add = parser.add_argument
     add("--data", nargs="+", action="extend", required=True, metavar="FILE", help="files, folders or globs")
-    add("--seq_len", type=int, help="default: the model's context, up to 2048")
+    add("--seq_len", type=int, help="default: the model's context, and for text at most 2048")
     add("--batch_size", type=int, help="default: about 4096 tokens' worth")
     add("--text_field", default="text", help="default: %(default)s")
     add("--prompt_field", help="for examples, of which only the responses are scored")
@@ -130,27 +99,33 @@ def main() -> None:
         fields = tuple(name for name in (args.prompt_field, args.response_field) if name)
         if len(fields) == 1 or (fields and args.raw):
             raise Mistake("give both --prompt_field and --response_field, or neither; --raw reads no fields")
-        check_encoding(args.encoding)
-        reading = Reading(fields, args.text_field, args.encoding, args.token_dtype, args.raw, tuple(args.exclude))
-        found = survey(args.data, reading)
-        check_reading(reading, [found], ", ".join(args.data))
-
         model, tokenizer = load_model(args.model, args.dtype, args.device, args.quant, args.base)
-        if args.special_tokens:
-            tokenizer.allow(args.special_tokens)
+        with as_mistake("--special_tokens"):
+            tokenizer.allow(args.special_tokens or tokenizer.allowed)
+        reading = Reading(fields, args.text_field, args.encoding, args.token_dtype, args.raw, tuple(args.exclude))
         context = model.config.max_seq_len
-        seq_len = min(context, 2048) if args.seq_len is None else args.seq_len
+        seq_len = context if args.seq_len is None else args.seq_len
         if not 1 <= seq_len <= context:
             raise Mistake(f"--seq_len must be from 1 to this model's context, which is {context:,}")
-        # Nothing says here whether examples are private, so they are never written to disk.
-        data = open_data(args.data, tokenizer, seq_len, replace(reading, is_private=True), args.cache_dir, found=found)
+        data = open_data(args.data, tokenizer, seq_len, reading, args.cache_dir)
+        if isinstance(data, Examples):
+            seq_len = max(data.count([row])[0] for row in range(len(data)))
+        elif args.seq_len is None and seq_len > 2048:  # text loses nothing to shorter windows, and is cached by now
+            seq_len = 2048
+            data = open_data(args.data, tokenizer, seq_len, reading, args.cache_dir)
         for line in notes([data.report]):
-            print(printable(line), file=sys.stderr)
+            say(line)
 
         scores = evaluate(model, tokenizer, data, max(1, args.batch_size or 4096 // seq_len))
         if not math.isfinite(scores["loss"]):
             raise Mistake(f"{args.model}: the loss is not finite; its weights are damaged, or need --dtype fp32")
-        print(json.dumps(scores | left_out(data)))
+        counts = {  # with what the score does not cover
+            "examples": len(data) if isinstance(data, Examples) else 0,
+            "left_out_files": len(data.report.skipped),
+            "left_out_rows": data.report.left_out.total(),
+            "truncated": data.report.truncated,
+        }
+        print(json.dumps(scores | {key: count for key, count in counts.items() if count}))
 
 
 if __name__ == "__main__":

@@ -7,14 +7,11 @@ From Python, with any model in memory: `generate(model, tokenizer, "Once upon a 
 """
 
 import argparse
-import os
 import secrets
 import sys
-import time
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -23,183 +20,28 @@ import torch
 from torch import Tensor
 
 from convert_weights import load_model
-from model import KVCache, Model, blocks_of, linear
-from support.reading.files import decode_text
-from support.reading.prompts import Row, read_prompts
+from model import KVCache, Model, blocks_of
+from support.formats.model_mark import check_cache
+from support.reading.prompts import read_prompts
 from support.running.flags import add_model_arguments
 from support.running.hardware import Compiler, find_compiler, tune_malloc
-from support.running.messages import Mistake, clear_errors, printable
+from support.running.messages import Mistake, as_mistake, clear_errors
+from support.running.session import Session
 from tokenizer import ByteTokenizer, Message, TextStream, Tokenizer
 
 PREFILL_CHUNK = 512  # a long prompt goes in by parts, which bounds the attention mask
+CACHE_AHEAD = 2048  # a cache has room for so many new tokens, or for as many as it starts with
 COMPILE_PAYS_FROM = 2e11  # weights × new tokens, on a CPU
+CHARACTERS_PER_TOKEN = 64  # far above the mean of any real text, so a prompt that is longer still is refused unread
+TOO_LONG = "the prompt is {} long, but this model reads at most {:,} tokens; shorten it"
 
 Prompt = str | bytes | list[Message]
-Choose = Callable[[Tensor, list[int]], Tensor]  # (logits, how many tokens each row has so far) -> a token for each row
-
-
-# From logits to a token.
-
-
-def pick(logits: Tensor, temperature: float, top_k: int, top_p: float, generator: torch.Generator | Tensor) -> Tensor:
-    """One token for each row of (batch, vocab) logits. `generator` may also be its (batch, 1) uniform numbers."""
-    if temperature == 0:
-        return logits.argmax(-1)
-    logits = logits.float()
-    ids = None
-    if top_k or top_p < 1:
-        logits, ids = logits.topk(min(top_k or logits.shape[-1], logits.shape[-1]))  # likeliest first
-    probabilities = ((logits - logits.amax(-1, keepdim=True)) / max(temperature, 1e-30)).softmax(-1)
-    if top_p < 1:  # keep the fewest likeliest tokens that add up to top_p
-        likelier = probabilities.cumsum(-1) - probabilities
-        probabilities.masked_fill_(likelier >= top_p, 0)
-    if isinstance(generator, Tensor):
-        uniform = generator.to(logits.device)
-    else:
-        uniform = torch.rand(len(logits), 1, generator=generator, device=logits.device)
-    # Lay the probabilities end to end, and see in whose stretch the number falls.
-    cumulative = probabilities.cumsum(-1)
-    choice = torch.searchsorted(cumulative, uniform * cumulative[:, -1:]).clamp(max=logits.shape[-1] - 1)
-    return (choice if ids is None else ids.gather(1, choice))[:, 0]
-
-
-class _Draws:
-    """The uniform number for each new token of one row. They depend on the seed and the row, and not on its batch."""
-
-    def __init__(self, seed: int, row: int) -> None:
-        self.generator = torch.Generator().manual_seed(zlib.crc32(f"{seed} {row}".encode()) if row else seed % 2**63)
-        self.numbers: list[float] = []
-
-    def __getitem__(self, index: int) -> float:
-        while len(self.numbers) <= index:
-            self.numbers += torch.rand(256, generator=self.generator).tolist()
-        return self.numbers[index]
-
-
-# From prompts to tokens.
-
-
-def _fill_window(
-    model: Model, prompts: list[list[int]], done: int, count: int, choose: Choose, compiler: Compiler | None
-) -> Iterator[list[int]]:
-    """`count` more tokens for each prompt, which all fit the context. `done` were generated before these.
-
-    Prompts are padded on the left, so that they end together. MEGABYTE can only pad by whole patches, so there a
-    prompt may end a few slots early, and begins its answer while the others are still fed their own tokens.
-    """
-    device = next(model.parameters()).device
-    patch = model.config.patch_size
-    longest = max(map(len, prompts))
-    padding = [(longest - len(prompt)) // patch * patch for prompt in prompts]
-    rows = [[0] * pad + prompt for pad, prompt in zip(padding, prompts, strict=True)]
-    ends = [len(row) for row in rows]
-    cache = model.new_cache(torch.tensor(padding, device=device), longest + count - 1)
-    for chunk in torch.tensor([row[: min(ends)] for row in rows], device=device).split(PREFILL_CHUNK, dim=1):
-        logits = model(chunk, cache, _last_logits)  # (batch, vocab)
-    with ExitStack() as stack:
-        step = None
-        for slot in range(min(ends), longest + count):
-            tokens = choose(logits, [done + max(0, slot - end) for end in ends])
-            for row, token in zip(rows, tokens.tolist(), strict=True):
-                if len(row) == slot:
-                    row.append(token)
-            if slot >= longest:
-                yield [row[end + slot - longest] for row, end in zip(rows, ends, strict=True)]
-            if slot + 1 < longest + count:
-                if step is None:  # only now, so that the first token does not wait for the compiler
-                    step = stack.enter_context(_decode_step(model, cache, compiler))
-                logits = step(torch.tensor([[row[slot]] for row in rows], device=device))
-
-
-def _check_fits(model: Model, length: int) -> None:
-    context = model.config.max_seq_len
-    if length > context:
-        raise Mistake(f"the prompt is {length:,} tokens long, but this model reads at most {context:,}; shorten it")
-
-
-@torch.no_grad()
-def _stream(
-    model: Model, prompts: list[list[int]], count: int, choose: Choose, compiler: Compiler | None
-) -> Iterator[list[int]]:
-    context = model.config.max_seq_len
-    rows = [list(prompt) for prompt in prompts]
-    _check_fits(model, max(map(len, rows)))
-    done = 0
-    while done < count:
-        steps = min(count - done, context - max(map(len, rows)) + 1)
-        for tokens in _fill_window(model, rows, done, steps, choose, compiler):
-            yield tokens
-            for row, token in zip(rows, tokens, strict=True):
-                row.append(token)
-        done += steps
-        rows = [row[-max(1, context // 2) :] if len(row) > context else row for row in rows]
-
-
-def stream_tokens(
-    model: Model,
-    prompts: list[list[int]],
-    count: int,
-    choose: Callable[[Tensor], Tensor],
-    compiler: Compiler | None = None,
-) -> Iterator[list[int]]:
-    """The next token of each prompt, `count` times. A row that fills the context forgets its older half."""
-    return _stream(model, prompts, count, lambda logits, _: choose(logits), compiler)
-
-
-# From text to text.
-
-
-class Continuation:
-    """One answer as it grows. Text that may yet turn out to be the start of a stop text is held back."""
-
-    def __init__(self, tokenizer: Tokenizer, prompt: Prompt, stop: Sequence[str | int] | None) -> None:
-        self.is_raw = isinstance(prompt, bytes)  # then the text is Latin-1, which has a character for each byte
-        continues = isinstance(prompt, str) and prompt != ""
-        self.stream = TextStream(tokenizer, continues, "latin-1" if self.is_raw else "utf-8")
-        stops = [] if stop is None else [*tokenizer.stop_ids, *(tokenizer.special.get(str(s), s) for s in stop)]
-        self.stop_ids = set(stops)
-        self.stop_texts = [text for text in stops if isinstance(text, str) and text]
-        self.text = ""
-        self.shown = 0  # so many characters of the text are final
-        self.done = False
-
-    def add(self, token: int, is_last: bool) -> Any:
-        """Take a token, and return the text that has become final."""
-        self.done = is_last or token in self.stop_ids
-        if token not in self.stop_ids:
-            self.text += self.stream.add(token)
-        if self.done:
-            self.text += self.stream.finish()
-        start = self.shown
-        found = [self.text.index(text, start) for text in self.stop_texts if text in self.text[start:]]
-        if found:
-            self.text = self.text[: min(found)]
-            self.done = True
-        beginnings = (n for text in self.stop_texts for n in range(len(text)) if self.text.endswith(text[:n]))
-        held_back = 0 if self.done else max(beginnings, default=0)
-        self.shown = len(self.text) - held_back
-        return self.result(start)
-
-    def result(self, start: int = 0) -> Any:
-        text = self.text[start : self.shown]
-        return text.encode("latin-1") if self.is_raw else text
-
-
-def encode_prompt(tokenizer: Tokenizer, prompt: Prompt) -> list[int]:
-    if isinstance(prompt, bytes):
-        if not isinstance(tokenizer, ByteTokenizer):
-            raise Mistake("raw bytes need a model with the bytes tokenizer")
-        return list(prompt) or [tokenizer.start_id]
-    if not isinstance(prompt, str):
-        return tokenizer.encode_chat(prompt)[0]
-    ids = tokenizer.encode(prompt)
-    return ids if ids and tokenizer.bos_id is None else [tokenizer.start_id, *ids]
 
 
 def generate(
     model: Model,
     tokenizer: Tokenizer,
-    prompts: str | bytes | Sequence[Prompt],
+    prompts: Prompt | Sequence[Prompt],
     max_new_tokens: int = 256,
     temperature: float = 0.8,
     top_k: int = 0,
@@ -210,7 +52,7 @@ def generate(
     compiler: Compiler | None = None,
     row_numbers: Sequence[int] | None = None,
 ) -> Any:
-    """Continue one text and return a string, or a list of texts and conversations and return a list of strings.
+    """Continue one text or conversation and return a string, or a list of them and return a list of strings.
 
     `stop` adds texts, token ids and names of control tokens to the tokenizer's own stop tokens; with None, nothing
     stops. `on_text(row, text)` is called after every token, with whole characters only. With the bytes tokenizer,
@@ -219,173 +61,188 @@ def generate(
     """
     if not (temperature >= 0 and top_k >= 0 and 0 < top_p <= 1 and max_new_tokens >= 0):
         raise Mistake("temperature, top_k and max_new_tokens cannot be negative, and top_p is above 0 and at most 1")
-    rows = [prompts] if isinstance(prompts, str | bytes) else prompts
-    if not rows:
-        return []
-    answers = [Continuation(tokenizer, prompt, [stop] if isinstance(stop, str) else stop) for prompt in rows]
+    check_cache(model.config)
+    is_one = not isinstance(prompts, Collection) or isinstance(prompts, str | bytes | dict)
+    is_one = is_one or any(isinstance(turn, dict) for turn in prompts)  # the turns of one conversation
     seed = secrets.randbits(63) if seed is None else seed
-    draws = [_Draws(seed, number) for number in row_numbers or range(len(rows))]
+    rows: Any = [prompts] if is_one else prompts
+    answers = []
+    for row, prompt in enumerate(rows):
+        ids = encode_prompt(tokenizer, prompt, model.config.max_seq_len)
+        number = row_numbers[row] if row_numbers else row
+        row_seed = zlib.crc32(f"{seed} {number}".encode()) if number else seed % 2**63
+        answers.append(
+            Answer(tokenizer, prompt, ids, max_new_tokens, stop, row_seed, on_text and partial(on_text, row))
+        )
 
-    def choose(logits: Tensor, counts: list[int]) -> Tensor:
-        uniform = torch.tensor([[row[count]] for row, count in zip(draws, counts, strict=True)])
-        logits = logits[:, : tokenizer.vocab_size]  # ids beyond the tokenizer's only pad the vocabulary
-        return pick(logits, temperature, top_k, top_p, uniform)
+    def choose(logits: Tensor, draws: Tensor) -> Tensor:  # ids beyond the tokenizer's only pad the vocabulary
+        return pick(logits[:, : tokenizer.vocab_size], temperature, top_k, top_p, draws)
 
-    ids = [encode_prompt(tokenizer, prompt) for prompt in rows]
-    for step, tokens in enumerate(_stream(model, ids, max_new_tokens, choose, compiler), 1):
-        for i, (answer, token) in enumerate(zip(answers, tokens, strict=True)):
-            if not answer.done:
-                text = answer.add(token, is_last=step == max_new_tokens)
-                if on_text:
-                    on_text(i, text)
-        if all(answer.done for answer in answers):
-            break
-    return answers[0].result() if isinstance(prompts, str | bytes) else [answer.result() for answer in answers]
-
-
-# One decoding step.
+    while unfinished := [answer for answer in answers if answer.left]:  # once, unless the cache fills
+        decode(model, unfinished, choose, compiler)
+    return answers[0].result() if is_one else [answer.result() for answer in answers]
 
 
-def _last_logits(hidden: Tensor, weight: Tensor) -> Tensor:
-    return linear(hidden[:, -1], weight)
+@torch.no_grad()
+def decode(model: Model, answers: list["Answer"], choose: Callable[..., Tensor], compiler: Compiler | None) -> None:
+    """Read the prompts into a new cache, then add one token at a time, until all answers end or the cache is full.
+
+    Prompts are padded on the left, so that they end together. MEGABYTE can only pad by whole patches, so there a
+    prompt may end a few slots early, and begins its answer while the others are still fed their own tokens.
+    """
+    context = model.config.max_seq_len
+    patch = model.config.patch_size
+    as_tensor = partial(torch.tensor, device=next(model.parameters()).device)
+    for answer in answers:
+        if len(answer.ids) > context:  # it has filled the context, and forgets its older half
+            del answer.ids[: -max(1, context // 2)]
+    longest = max(len(answer.ids) for answer in answers)
+    padding = [(longest - len(answer.ids)) // patch * patch for answer in answers]
+    rows = list(zip(padding, answers, strict=True))
+    room = min(max(answer.left for answer in answers) - 1, max(CACHE_AHEAD, longest), context - longest)
+    cache: Any = model.new_cache(as_tensor(padding), longest + room)
+
+    start = min(pad + len(answer.ids) for pad, answer in rows)
+    for chunk in as_tensor([([0] * pad + answer.ids)[:start] for pad, answer in rows]).split(PREFILL_CHUNK, dim=1):
+        hidden = model.hidden(chunk, cache)
+    logits = model.logits(hidden[:, -1], model.head_weight)  # (batch, vocab)
+
+    with decoding_step(model, cache, compiler) as step:
+        for slot in range(start, longest + room + 1):
+            tokens = choose(logits, torch.stack([answer.draw for answer in answers])).tolist()
+            for row, (pad, answer) in enumerate(rows):
+                if slot < pad + len(answer.ids):
+                    tokens[row] = answer.ids[slot - pad]
+                elif answer.left:
+                    answer.add(tokens[row])
+            if slot == longest + room or not any(answer.left for answer in answers):
+                return
+            logits = step(as_tensor(tokens)[:, None])
 
 
-def _eager_step(model: Model, cache: Any, tokens: Tensor) -> Tensor:
-    """A CPU's bf16 matmuls go to oneDNN, but for one row torch's own kernel is faster. Nothing else minds the flag."""
-    onednn: Any = torch.backends.mkldnn
-    was_enabled = onednn.enabled
-    onednn.enabled = was_enabled and len(tokens) > 1
-    try:
-        return model(tokens, cache, _last_logits)
-    finally:
-        onednn.enabled = was_enabled
+def pick(logits: Tensor, temperature: float, top_k: int, top_p: float, draws: Tensor) -> Tensor:
+    """One token for each row of (batch, vocab) logits, given (batch, 1) uniform numbers."""
+    if temperature == 0:
+        return logits.argmax(-1)
+    logits = logits.float()
+    ids = None
+    if top_k or top_p < 1:
+        logits, ids = logits.topk(min(top_k or logits.shape[-1], logits.shape[-1]))  # likeliest first
+    probabilities = ((logits - logits.amax(-1, keepdim=True)) / max(temperature, 1e-30)).softmax(-1)
+    if top_p < 1:  # keep the fewest likeliest tokens that add up to top_p
+        likelier = probabilities.cumsum(-1) - probabilities
+        probabilities.masked_fill_(likelier >= top_p, 0)
+    # Lay the probabilities end to end, and see in whose stretch the number falls.
+    cumulative = probabilities.cumsum(-1)
+    choice = torch.searchsorted(cumulative, draws.to(logits.device) * cumulative[:, -1:]).clamp(
+        max=logits.shape[-1] - 1
+    )
+    return (choice if ids is None else ids.gather(1, choice))[:, 0]
+
+
+def encode_prompt(tokenizer: Tokenizer, prompt: Prompt, context: int = sys.maxsize) -> list[int]:
+    is_chat = isinstance(prompt, list | tuple) and all(isinstance(turn, dict) for turn in prompt)
+    if not (is_chat or isinstance(prompt, str) or (isinstance(prompt, bytes) and isinstance(tokenizer, ByteTokenizer))):
+        raise Mistake('a prompt is a text, a list of turns with "role" and "content", or bytes for the bytes tokenizer')
+    length = len(prompt) if isinstance(prompt, str | bytes) else sum(len(str(turn.get("content"))) for turn in prompt)
+    if length > CHARACTERS_PER_TOKEN * context:
+        raise Mistake(TOO_LONG.format(f"{length:,} characters", context))
+    if isinstance(prompt, bytes):
+        ids = list(prompt) or [tokenizer.start_id]
+    elif isinstance(prompt, str):
+        with as_mistake("the prompt"):
+            ids = tokenizer.encode(prompt)
+        ids = ids if ids and tokenizer.bos_id is None else [tokenizer.start_id, *ids]
+    else:
+        ids = tokenizer.encode_chat(prompt)[0]
+    if len(ids) > context:
+        raise Mistake(TOO_LONG.format(f"{len(ids):,} tokens", context))
+    return ids
+
+
+class Answer:
+    """One row as it grows. Text that may yet turn out to be the start of a stop text is held back."""
+
+    def __init__(
+        self, tokenizer: Tokenizer, prompt: Prompt, ids: list[int], count: int, stop: Any, seed: int, on_text: Any
+    ) -> None:
+        self.ids = ids  # of the prompt and the answer, as far back as the model still sees them
+        self.left = count  # so many more tokens, at most
+        self.generator = torch.Generator().manual_seed(seed)  # its own, so that its batch does not matter
+        self.draw = torch.rand(1, generator=self.generator)  # which decides its next token
+        self.is_raw = isinstance(prompt, bytes)  # then the text is Latin-1, which has a character for each byte
+        continues = isinstance(prompt, str) and prompt != ""
+        self.stream = TextStream(tokenizer, continues, "latin-1" if self.is_raw else "utf-8")
+        named = [tokenizer.special.get(str(s), s) for s in ([stop] if isinstance(stop, str) else stop or ())]
+        self.stop_ids = set() if stop is None else {*tokenizer.stop_ids, *named}
+        self.stop_texts = [text for text in named if isinstance(text, str) and text]
+        self.on_text = on_text
+        self.text = ""
+        self.shown = 0  # so many characters of the text are final
+
+    def add(self, token: int) -> None:
+        self.ids.append(token)
+        self.draw = torch.rand(1, generator=self.generator)
+        self.left = 0 if token in self.stop_ids else self.left - 1
+        if token not in self.stop_ids:
+            self.text += self.stream.add(token)
+        if not self.left:
+            self.text += self.stream.finish()
+        start = self.shown
+        found = [self.text.index(text, start) for text in self.stop_texts if text in self.text[start:]]
+        if found:
+            self.text = self.text[: min(found)]
+            self.left = 0
+        beginnings = (n for text in self.stop_texts for n in range(len(text)) if self.text.endswith(text[:n]))
+        self.shown = len(self.text) - (max(beginnings, default=0) if self.left else 0)
+        if self.on_text:
+            self.on_text(self.result(start))
+
+    def result(self, start: int = 0) -> str | bytes:
+        text = self.text[start : self.shown]
+        return text.encode("latin-1") if self.is_raw else text
+
+
+# One decoding step, made fast.
 
 
 @contextmanager
-def _decode_step(model: Model, cache: Any, compiler: Compiler | None) -> Iterator[Callable[[Tensor], Tensor]]:
-    """A function from (batch, 1) tokens to the next logits. One compiled block serves all the layers."""
-    if compiler is None:
-        yield partial(_eager_step, model, cache)
-        return
+def decoding_step(model: Model, cache: Any, compiler: Compiler | None) -> Iterator[Callable[[Tensor], Tensor]]:
+    """A function from (batch, 1) tokens to the next logits. Only its first call compiles: one block for all layers."""
+    logits_of: Any = compiler(type(model).logits) if compiler else type(model).logits
+
+    def step(tokens: Tensor) -> Tensor:
+        # A CPU's bf16 matmuls go to oneDNN, but for one row torch's own kernel is faster.
+        uses_onednn = bool(torch.backends.mkldnn.enabled and (compiler or len(tokens) > 1))
+        with torch.backends.mkldnn.flags(uses_onednn, deterministic=None, allow_tf32=None, fp32_precision=None):
+            return logits_of(model, model.hidden(tokens, cache)[:, -1], model.head_weight)
+
     with ExitStack() as stack:
-        for block in blocks_of(model):
-            stack.callback(setattr, block, "forward", block.forward)
-            forward = compiler(type(block).forward, dynamic=True)  # without the wrappers of a run that is training
-            block.forward = partial(forward, block)  # type: ignore[method-assign]
-        step = partial(model, cache=cache, head=compiler(_last_logits))
-        yield _graphed(step, cache) if isinstance(cache, KVCache) and cache.length.is_cuda else step
+        if compiler:
+            for block in blocks_of(model):
+                stack.callback(setattr, block, "forward", block.forward)
+                forward = compiler(type(block).forward, dynamic=True)  # without the wrappers of a run that is training
+                block.forward = partial(forward, block)  # type: ignore[method-assign]
+        yield _graphed(step, cache) if compiler and isinstance(cache, KVCache) and cache.length.is_cuda else step
 
 
 def _graphed(step: Callable[[Tensor], Tensor], cache: KVCache) -> Callable[[Tensor], Tensor]:
     """Record the whole step as a CUDA graph: launching its kernels one by one takes longer than running them."""
-    tokens = torch.zeros_like(cache.padding)
-    step(tokens)  # compiles; the real token will overwrite this one's slot
-    cache.length -= 1
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        logits = step(tokens)
+    tokens = torch.zeros_like(cache.padding)
+    logits: list[Tensor] = []  # where the graph leaves them
 
     def replay(new_tokens: Tensor) -> Tensor:
         tokens.copy_(new_tokens)
+        if not logits:
+            step(tokens)  # compiles; the replay will write this slot again
+            cache.length -= 1
+            with torch.cuda.graph(graph):
+                logits.append(step(tokens))
         graph.replay()
-        return logits
+        return logits[0]
 
     return replay
-
-
-# The command.
-
-
-@dataclass
-class _Session:
-    args: argparse.Namespace
-    model: Model
-    tokenizer: Tokenizer
-    compiler: Compiler | None
-
-    def prompt(self, text: str, history: Sequence[Message] = ()) -> Any:
-        if not self.args.chat:
-            return text
-        system = [] if self.args.system is None else [{"role": "system", "content": self.args.system}]
-        return [*system, *history, {"role": "user", "content": text}]
-
-    def length(self, prompt: Prompt) -> int:
-        return len(encode_prompt(self.tokenizer, prompt))
-
-    def answer(self, prompts: list[Prompt], row_numbers: Sequence[int] = (0,)) -> list[str]:
-        """Shows the text as it comes, unless it is for a file's rows, and then the speed."""
-        args = self.args
-        times = [time.perf_counter()]
-
-        def on_text(_: int, text: Any) -> None:
-            times.append(time.perf_counter())
-            if args.raw:
-                sys.stdout.buffer.write(text)
-                sys.stdout.buffer.flush()
-            elif not args.prompts:
-                print(printable(text) if sys.stdout.isatty() else text, end="", flush=True)
-
-        options = {
-            key: getattr(args, key) for key in ("max_new_tokens", "temperature", "top_k", "top_p", "seed", "stop")
-        }
-        options |= {"on_text": on_text, "compiler": self.compiler, "row_numbers": row_numbers}
-        results = generate(self.model, self.tokenizer, prompts, **options)
-        if not args.prompts and (args.chat or sys.stdout.isatty()):
-            print(flush=True)
-        count = len(times) - 1
-        if count:
-            speed = f"{count / (times[-1] - times[0]):.1f} tokens/s"
-            print(f"[{count} tokens, {speed}, the first after {times[1] - times[0]:.2f} s]", file=sys.stderr)
-        return results
-
-
-def _answer_rows(session: _Session, rows: list[Row]) -> None:
-    """One line of JSON for each row, in order. A row that cannot be answered says why, and the others go on."""
-    for start in range(0, len(rows), session.args.batch_size):
-        batch = dict(enumerate(rows[start : start + session.args.batch_size], start))
-        for row in batch.values():
-            try:
-                if not row.error:
-                    _check_fits(session.model, session.length(session.prompt(row.prompt)))
-            except ValueError as error:
-                row.error = str(error)
-        numbers = [number for number, row in batch.items() if not row.error]
-        completions = session.answer([session.prompt(batch[number].prompt) for number in numbers], numbers)
-        answered = dict(zip(numbers, completions, strict=True))
-        for number, row in batch.items():
-            print(row.as_json(answered.get(number)), flush=True)
-    blank = [row for row in rows if not row.error and not row.prompt.strip()]
-    if blank:
-        note = f"note: {len(blank):,} blank prompts were answered like the others; the first is {blank[0].where}"
-        print(printable(note), file=sys.stderr)
-    failed = [row for row in rows if row.error]
-    if failed:
-        problem = f"{len(failed):,} of {len(rows):,} rows have no completion. {failed[0].where}: {failed[0].error}"
-        if len(failed) == len(rows):
-            raise Mistake(problem)
-        print(printable(f"warning: {problem}"), file=sys.stderr)
-
-
-def _typed_turns() -> Iterator[str]:
-    while True:
-        if sys.stdin.isatty():
-            print("> ", end="", file=sys.stderr, flush=True)
-        line = sys.stdin.buffer.readline()
-        if not line:
-            return
-        turn = decode_text(line, "stdin").strip()
-        if turn:
-            yield turn
-
-
-def _chat(session: _Session) -> None:
-    history: list[Message] = []
-    for number, turn in enumerate(_typed_turns()):
-        while history and session.length(session.prompt(turn, history)) > session.model.config.max_seq_len:
-            print("note: the context is full, so the oldest exchange is forgotten", file=sys.stderr)
-            del history[:2]
-        (reply,) = session.answer([session.prompt(turn, history)], [number])
-        history += [{"role": "user", "content": turn}, {"role": "assistant", "content": reply}]
 
 
 def _arguments() -> argparse.Namespace:
@@ -414,34 +271,20 @@ def _arguments() -> argparse.Namespace:
     return args
 
 
-def _load(args: argparse.Namespace) -> _Session:
-    tune_malloc()
-    model, tokenizer = load_model(args.model, args.dtype, args.device, args.quant, args.base)
-    device = next(model.parameters()).device
-    is_long = not args.prompts and sum(p.numel() for p in model.parameters()) * args.max_new_tokens > COMPILE_PAYS_FROM
-    is_compiled = args.compile == "true" or (args.compile == "auto" and (device.type == "cuda" or is_long))
-    return _Session(args, model, tokenizer, find_compiler(device, decoding=True) if is_compiled else None)
-
-
 def main() -> None:
     args = _arguments()
     with clear_errors():
         rows = read_prompts(Path(args.prompts)) if args.prompts else []
-        if args.system is not None:
-            args.system = decode_text(os.fsencode(args.system), "--system")
-        session = _load(args)
-        if rows:
-            _answer_rows(session, rows)
-        elif args.raw:
-            session.answer([sys.stdin.buffer.read() if args.prompt is None else os.fsencode(args.prompt)])
-        elif args.prompt is not None:
-            session.answer([session.prompt(decode_text(os.fsencode(args.prompt), "--prompt"))])
-        elif args.chat:
-            _chat(session)
-        else:
-            if sys.stdin.isatty():
-                print("Type a prompt, and end it with Ctrl-D.", file=sys.stderr)
-            session.answer([decode_text(sys.stdin.buffer.read(), "stdin").replace("\r\n", "\n")])
+        tune_malloc()
+        model, tokenizer = load_model(args.model, args.dtype, args.device, args.quant, args.base)
+        device = next(model.parameters()).device
+        is_long = not rows and sum(p.numel() for p in model.parameters()) * args.max_new_tokens > COMPILE_PAYS_FROM
+        compiles = args.compile == "true" or (args.compile == "auto" and (device.type == "cuda" or is_long))
+        compiler = find_compiler(device, decoding=True) if compiles else None
+        keys = "max_new_tokens", "temperature", "top_k", "top_p", "seed", "stop"
+        ask = partial(generate, model, tokenizer, compiler=compiler, **{key: getattr(args, key) for key in keys})
+        context = model.config.max_seq_len
+        Session(args, partial(encode_prompt, tokenizer, context=context), CHARACTERS_PER_TOKEN * context, ask).run(rows)
 
 
 if __name__ == "__main__":

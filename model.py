@@ -10,10 +10,10 @@ and packed examples add, MEGABYTE, the presets and the workarounds for kernels. 
 import math
 import zlib
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any, ClassVar, NamedTuple
+from functools import partial, reduce
+from typing import ClassVar, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -96,12 +96,22 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).to(x.dtype)
 
 
+def attention_mask(config: LlamaConfig, query: Tensor, key: Tensor, has_cache: bool) -> Tensor | None:
+    """Who attends to whom, in training, scoring and generation. `query` is a column of positions, and `key` a row."""
+    rules: list[Tensor] = []  # what a key must meet, besides coming no later than its query
+    if has_cache:  # padding lies before position 0, and sees only itself, since a softmax over nothing would be NaN
+        rules.append((key >= 0) | (key == query))
+    if not rules:
+        return None  # plain causal attention, for which the fastest kernels need no mask
+    return reduce(torch.logical_and, rules, key <= query)
+
+
 class Places(NamedTuple):
     """Where the tokens of one forward pass stand. Computed once, and used by every layer."""
 
     cos: Tensor  # of RoPE's angles
     sin: Tensor
-    mask: Tensor | None = None  # in generation, (batch, 1, time, keys): who may see whom; None is causal
+    mask: Tensor | None = None  # from attention_mask
     slots: Tensor | None = None  # in generation, (time,): where in the cache the tokens go
     packing: "Packing | None" = None  # in fine-tuning: which example each token belongs to
 
@@ -120,7 +130,7 @@ class Attention(nn.Module):
         self.q_proj = Linear(config.dim, config.n_heads * config.head_dim)
         self.k_proj = Linear(config.dim, config.n_kv_heads * config.head_dim)
         self.v_proj = Linear(config.dim, config.n_kv_heads * config.head_dim)
-        self.o_proj = Linear(config.n_heads * config.head_dim, config.dim)
+        self.o_proj = Linear(config.n_heads * config.head_dim, config.dim, branches=2 * config.n_layers)
 
     def forward(self, x: Tensor, places: Places, cache: list[Tensor] | None) -> Tensor:
         batch, time, _ = x.shape
@@ -132,13 +142,11 @@ class Attention(nn.Module):
         if places.packing:  # each example gets a row of its own again, so that it cannot see the others
             q, k, v = places.packing.unpack(q), places.packing.unpack(k), places.packing.unpack(v)
         q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)  # (batch, heads, time, head_dim)
-        if cache is not None:
-            k, v = remember(cache, k, v, places)
-        shape = q.shape
-        q, k, v = suit_kernel(q, k, v, places.mask)  # the same attention, laid out as the fast kernels want it
-        with choose_kernel(q, self.max_seq_len):
-            y = F.scaled_dot_product_attention(q, k, v, places.mask, is_causal=places.mask is None, enable_gqa=True)
-        y = y.reshape(shape).transpose(1, 2)  # (batch, time, heads, head_dim)
+        if cache is not None:  # add the new keys and values to the earlier ones
+            cache[0][:, :, places.slots] = k
+            cache[1][:, :, places.slots] = v
+            k, v = cache
+        y = attend(q, k, v, places.mask, self.max_seq_len).transpose(1, 2)  # (batch, time, heads, head_dim)
         if places.packing:
             y = places.packing.pack(y)
         return self.o_proj(y.reshape(batch, time, -1))  # (batch, time, dim)
@@ -151,7 +159,7 @@ class FeedForward(nn.Module):
         super().__init__()
         self.gate_proj = Linear(config.dim, config.ffn_dim)
         self.up_proj = Linear(config.dim, config.ffn_dim)
-        self.down_proj = Linear(config.ffn_dim, config.dim)
+        self.down_proj = Linear(config.ffn_dim, config.dim, branches=2 * config.n_layers)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.down_proj(F.silu(self.gate_proj(x)) * self.up_proj(x))
@@ -182,8 +190,9 @@ def linear(x: Tensor, weight: Tensor) -> Tensor:
 
 
 class Linear(nn.Linear):
-    def __init__(self, in_features: int, out_features: int) -> None:
+    def __init__(self, in_features: int, out_features: int, branches: int = 0) -> None:
         super().__init__(in_features, out_features, bias=False)
+        self.branches = branches  # if it adds to the residual stream: how many layers do, which sets its first values
 
     def forward(self, x: Tensor) -> Tensor:
         return linear(x, self.weight)
@@ -200,13 +209,16 @@ class Transformer(nn.Module):
 
     def transform(self, x: Tensor, cache: "KVCache | None" = None, kept: Tensor | None = None) -> Tensor:
         """(batch, time, dim) to the same. Pretraining passes neither `cache` nor `kept`: see KVCache and Packing."""
-        positions = torch.arange(x.shape[1], device=x.device)
-        mask = slots = packing = None
+        batch, time, _ = x.shape
+        positions = key_positions = torch.arange(time, device=x.device)
+        slots = packing = None
         if cache is not None:
-            positions, mask, slots = cache.advance(x.shape[1])
+            slots, positions, key_positions = cache.advance(time)
+        key = key_positions.view(-1, 1, 1, key_positions.shape[-1])  # a mask is (batch, heads, queries, keys)
+        mask = attention_mask(self.config, positions.view(-1, 1, time, 1), key, cache is not None)
         if kept is not None:
-            packing = Packing.of(kept, x.shape[0], x.shape[1])
-            positions = kept % x.shape[1]
+            packing = Packing.of(kept, batch, time)
+            positions = kept % time
             x = packing.pack(x)
         angles = rope_angles(self.config, positions)
         places = Places(angles.cos(), angles.sin(), mask, slots, packing)
@@ -221,9 +233,6 @@ class Transformer(nn.Module):
         return matmuls + attention
 
 
-Head = Callable[[Tensor, Tensor], Tensor]  # takes the hidden states and the output head's weight
-
-
 class Llama(Transformer):
     def __init__(self, config: LlamaConfig, compute_dtype: torch.dtype = torch.float32) -> None:
         super().__init__(config)
@@ -233,21 +242,20 @@ class Llama(Transformer):
         self.lm_head = None if config.tie_embeddings else Linear(config.dim, config.vocab_size)
         init_weights(self)
 
-    def forward(
-        self, tokens: Tensor, cache: "KVCache | None" = None, head: Head = linear, kept: Tensor | None = None
-    ) -> Tensor:
-        """By default, the logits of each next token: (batch, time) to (batch, time, vocab).
+    def forward(self, tokens: Tensor, cache: "KVCache | None" = None) -> Tensor:
+        """The logits of each next token: (batch, time) to (batch, time, vocab).
 
-        Training passes a loss as `head`. It then runs in here, while FSDP has the head's weight gathered.
+        Training, scoring and generation call the two halves themselves, so that they need not hold every token's
+        logits at once. So a change belongs in one of those, and not here.
         """
-        x = self.embed_tokens(tokens).to(self.compute_dtype)  # (batch, time, dim)
-        hidden = self.transform(x, cache, kept)
-        return head(hidden, self.head_weight)
+        return self.logits(self.hidden(tokens, cache), self.head_weight)
 
-    def hidden(self, tokens: Tensor, **options: Any) -> Tensor:
-        return self.forward(tokens, head=lambda hidden, _: hidden, **options)
+    def hidden(self, tokens: Tensor, cache: "KVCache | None" = None, kept: Tensor | None = None) -> Tensor:
+        x = self.embed_tokens(tokens).to(self.compute_dtype)  # (batch, time, dim)
+        return self.transform(x, cache, kept)
 
     def logits(self, hidden: Tensor, weight: Tensor) -> Tensor:
+        """(..., dim) to (..., vocab), for each token alone. `weight` is head_weight, which the loss casts only once."""
         return linear(hidden, weight)
 
     @property
@@ -268,18 +276,19 @@ def matmul_flops(weight: Tensor) -> int:
 
 def initial_weight(model: "Model", name: str, seed: int, device: torch.device, output_init: float = 0.1) -> Tensor:
     """The whole of one fresh parameter. It depends on the name and the seed alone, not on how the model is sharded."""
-    shape = model.get_parameter(name).shape
-    if isinstance(model.get_submodule(name.rpartition(".")[0]), nn.RMSNorm | nn.LayerNorm) and name.endswith("weight"):
+    path, _, kind = name.rpartition(".")
+    layer = model.get_submodule(path)
+    shape = layer.get_parameter(kind).shape
+    if isinstance(layer, nn.RMSNorm | nn.LayerNorm) and kind == "weight":
         return torch.ones(shape, device=device)
-    if name.endswith((".bias", "position_embed.weight")):
+    if kind == "bias" or path == "position_embed":
         return torch.zeros(shape, device=device)
-    if not name.endswith((".weight", "_pad")):
+    if isinstance(layer, Linear) and layer.branches and kind == "weight":  # small, so a block starts near the identity
+        std = output_init * math.sqrt(2 / (5 * layer.out_features) / layer.branches)
+    elif kind in ("weight", "global_pad", "local_pad"):  # embeddings and other matrices
+        std = math.sqrt(2 / (5 * shape[-1]))  # the standard deviation of "small init" (arXiv 1910.05895)
+    else:
         raise NotImplementedError(f"{name} is a new kind of parameter: give it its first value in initial_weight")
-    std = math.sqrt(2 / (5 * shape[-1]))  # the standard deviation of "small init" (arXiv 1910.05895)
-    if name.endswith(("o_proj.weight", "down_proj.weight")):
-        # These write to the residual stream. Starting them small makes each block start near the identity.
-        stack: Any = model.get_submodule(name.partition("layers.")[0].rstrip("."))
-        std = output_init * math.sqrt(2 / (5 * shape[0]) / (2 * stack.config.n_layers))
     generator = torch.Generator(device).manual_seed(zlib.crc32(f"{seed} {name}".encode()))
     return torch.empty(shape, device=device).normal_(0, std, generator=generator)
 
@@ -314,21 +323,10 @@ class KVCache:
         self.length = torch.zeros((), dtype=torch.long, device=padding.device)
 
     def advance(self, count: int) -> tuple[Tensor, Tensor, Tensor]:
-        """Make room for `count` more tokens: their positions, their attention mask and their slots."""
+        """Make room for `count` more tokens: their slots, their positions, and the position of every slot."""
         slots = self.length + self.all_slots[:count]
         self.length += count
-        # A padding token sees itself, since a softmax over nothing would be NaN.
-        first_visible = torch.minimum(self.padding, slots)  # (batch, time)
-        mask = (first_visible[..., None] <= self.all_slots) & (self.all_slots <= slots[:, None])
-        return slots - self.padding, mask[:, None], slots
-
-
-def remember(cache: list[Tensor], k: Tensor, v: Tensor, places: Places) -> tuple[Tensor, Tensor]:
-    """Add the new keys and values to one layer's cache, and return all that it holds."""
-    keys, values = cache
-    keys[:, :, places.slots] = k
-    values[:, :, places.slots] = v
-    return keys, values
+        return slots, slots - self.padding, self.all_slots - self.padding  # (time,), (batch, time), (batch, capacity)
 
 
 class Packing(NamedTuple):
@@ -349,7 +347,7 @@ class Packing(NamedTuple):
         return x[0].index_select(0, self.source.flatten()).unflatten(0, self.source.shape)  # (examples, time, ...)
 
 
-# MEGABYTE. docs/megabyte.md has a diagram.
+# MEGABYTE. docs/tour.md has a diagram.
 
 
 @dataclass
@@ -412,15 +410,18 @@ class Megabyte(nn.Module):
         self.slice_proj = Linear(config.dim, config.local_dim)
         init_weights(self)
 
-    def forward(self, tokens: Tensor, cache: PatchCache | None = None, head: Head = linear) -> Tensor:
+    forward: Callable[..., Tensor] = Llama.forward
+    logits: Callable[..., Tensor] = Llama.logits
+
+    def hidden(self, tokens: Tensor, cache: PatchCache | None = None) -> Tensor:
         """As for Llama: the result at t is about byte t + 1."""
         if cache:
-            return head(self.extend(tokens, cache), self.head_weight)
+            return self.extend(tokens, cache)
         length = tokens.shape[1]
         whole_patches = tokens[:, : length - length % self.config.patch_size]
         slices = self.global_slices(whole_patches, 0, None)
         hidden = self.spell(self.local_inputs(tokens, slices))  # at t, about byte t
-        return head(hidden[:, 1 : length + 1], self.head_weight)
+        return hidden[:, 1 : length + 1]
 
     def global_slices(self, patches: Tensor, start: int, cache: KVCache | None) -> Tensor:
         """What the global model, having read each patch, says about each byte of the next: (batch, bytes, local_dim).
@@ -482,12 +483,6 @@ class Megabyte(nn.Module):
         cache.slices = slices[:, -size:]
         cache.length += count
         return hidden[:, -count:]
-
-    def hidden(self, tokens: Tensor, **options: Any) -> Tensor:
-        return self.forward(tokens, head=lambda hidden, _: hidden, **options)
-
-    def logits(self, hidden: Tensor, weight: Tensor) -> Tensor:
-        return linear(hidden, weight)
 
     @property
     def head_weight(self) -> Tensor:
@@ -551,21 +546,21 @@ def blocks_of(model: nn.Module) -> list[Block]:
 # Workarounds for kernels and compilers. They change speed, memory and rounding, and no formula.
 
 
-def suit_kernel(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, max_seq_len: int) -> Tensor:
+    """softmax(Q·Kᵀ / √head_dim)·V over the keys that `mask` allows, laid out as the fast kernels want it."""
     batch, heads, time, head_dim = q.shape
     kv_heads = k.shape[1]
     if mask is not None and time == 1:
         # The heads that share a KV head pose as a short sequence, so that the cache is read once.
-        return q.reshape(batch, kv_heads, -1, head_dim), k, v
-    if heads > kv_heads and not q.is_cpu and (mask is not None or q.dtype == torch.float32):
+        q = q.reshape(batch, kv_heads, -1, head_dim)
+    elif heads > kv_heads and not q.is_cpu and (mask is not None or q.dtype == torch.float32):
         # Flash attention takes no mask and no fp32. The memory-efficient kernel does, but cannot share KV heads.
-        return q, k.repeat_interleave(heads // kv_heads, dim=1), v.repeat_interleave(heads // kv_heads, dim=1)
-    return q, k, v
-
-
-def choose_kernel(q: Tensor, max_seq_len: int) -> AbstractContextManager[None]:
-    """A GPU's flash attention pads each sequence to 128 rows, so MEGABYTE's patches get plain matmuls and softmax."""
-    return sdpa_kernel(SDPBackend.MATH) if max_seq_len <= 32 and not q.is_cpu else nullcontext()
+        k = k.repeat_interleave(heads // kv_heads, dim=1)
+        v = v.repeat_interleave(heads // kv_heads, dim=1)
+    # A GPU's flash attention pads each sequence to 128 rows, so MEGABYTE's patches get plain matmuls and softmax.
+    with sdpa_kernel(SDPBackend.MATH) if max_seq_len <= 32 and not q.is_cpu else nullcontext():
+        y = F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, enable_gqa=True)
+    return y.reshape(batch, heads, time, head_dim)
 
 
 def linear_for_one_token(x: Tensor, weight: Tensor) -> Tensor:

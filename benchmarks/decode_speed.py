@@ -47,13 +47,22 @@ def our_model(name: str, dtype: str) -> Any:
 
 
 def ours(name: str, dtype: str, compiled: bool, prompt: list[int] = PROMPT, count: int = TOKENS) -> Work:
-    from generate import stream_tokens
+    from generate import Answer, decode
     from support.running.hardware import find_compiler, tune_malloc
+    from tokenizer import load_tokenizer
 
     tune_malloc()
     model = our_model(name, dtype)
     compiler = find_compiler(DEVICE, decoding=True) if compiled else None
-    return lambda: len(list(stream_tokens(model, [prompt], count, partial(torch.argmax, dim=-1), compiler)))
+    tokenizer = load_tokenizer("bytes")
+    tokenizer.pieces = [b"x"] * model.config.vocab_size  # the 8B has none, and the others are given ids too
+
+    def work() -> int:
+        answer = Answer(tokenizer, "", list(prompt), count, None, 0, None)
+        decode(model, [answer], lambda logits, _: logits.argmax(-1), compiler)
+        return len(answer.ids) - len(prompt)
+
+    return work
 
 
 def theirs(name: str, dtype: torch.dtype, prompt: list[int] = PROMPT, count: int = TOKENS) -> Work:

@@ -23,7 +23,7 @@ from harness import DEVICE, ROOT, flags, our_run, our_training, race
 import config
 import train
 from convert_weights import load_model, save_model
-from generate import stream_tokens
+from generate import Answer, decode
 from model import PRESETS, Llama, LlamaConfig, init_weights
 from support.running import hardware, memory
 from support.running.inputs import planned_shape
@@ -169,11 +169,11 @@ def generation(folder: Path) -> Iterator[str]:
     def logits(model: Any, compiler: hardware.Compiler | None) -> torch.Tensor:
         seen = []
 
-        def choose(last: torch.Tensor) -> torch.Tensor:
+        def choose(last: torch.Tensor, _draws: torch.Tensor) -> torch.Tensor:
             seen.append(last.float().cpu().clone())
             return torch.full((len(last),), 7 * len(seen) % 250)
 
-        list(stream_tokens(model, [[1, 2, 3]], 32, choose, compiler))
+        decode(model, [Answer(load_tokenizer("bytes"), "", [1, 2, 3], 32, None, 0, None)], choose, compiler)
         return torch.stack(seen)
 
     base = write_base(folder)

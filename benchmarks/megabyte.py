@@ -53,7 +53,7 @@ def our_generation() -> Work:
     from generate import generate
 
     run = our_run(SHAPE | {"train.compile": False})
-    return lambda: generate(run.model, run.tokenizer, b"", 1024, top_k=25, stop=None) and 1024
+    return lambda: generate(run.model, run.plan.tokenizer, b"", 1024, top_k=25, stop=None) and 1024
 
 
 def speed() -> None:
@@ -107,7 +107,6 @@ def quality(text: Path, seconds: float) -> None:
     curves: dict[str, list[dict[str, float]]] = {}
     for name, settings in models.items():
         run = our_run(base | settings)
-        take_step = train.choose_step(run)
         curves[name] = []
         spent = 0.0
         step = 0
@@ -115,8 +114,8 @@ def quality(text: Path, seconds: float) -> None:
             while spent < seconds * part / 5:
                 started = time.perf_counter()
                 step += 1
-                train.set_lr(run, 1 + int(spent / seconds * run.steps))
-                take_step(train.get_batch(run, step))
+                train.set_lr(run, 1 + int(spent / seconds * run.plan.steps))
+                train.take_step(run, train.get_batch(run, step))
                 spent += time.perf_counter() - started
             curves[name].append({"seconds": spent, "steps": step} | train.validate(run))
         print(name, f"{sum(p.numel() for p in run.model.parameters()):,} parameters", curves[name][-1], flush=True)

@@ -1,14 +1,12 @@
 import json
 import math
 
-import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 
-from data import Corpus, Mixture
+from data import Corpus, Mixture, load_corpus
 from evaluate import evaluate, validation_scores
-from support.reading.corpus import load_corpus
 from tokenizer import load_tokenizer
 
 from helpers import as_transformers, cli, random_llama, save_model
@@ -52,6 +50,18 @@ def test_the_result_counts_what_it_does_not_cover(tmp_path):
     assert json.loads(result.stdout).items() >= counts.items() and "3 with no answer within" in result.stderr
 
 
+def test_by_default_examples_get_the_whole_context_and_text_windows_of_2048(tmp_path):
+    model = random_llama(dim=16, n_layers=1, n_heads=2, max_seq_len=4096)
+    folder = save_model(model, tmp_path / "model")
+    (tmp_path / "long.csv").write_text(f"prompt,completion\n{'a' * 2100},b\n")
+    scores = json.loads(cli("evaluate.py", folder, "--data", tmp_path / "long.csv").stdout)
+    assert scores["examples"] == 1 and not {"truncated", "left_out_rows"} & set(scores)
+    (tmp_path / "long.txt").write_text("abc" * 800)
+    tokenizer = load_tokenizer("bytes")
+    expected = evaluate(model, tokenizer, load_corpus([str(tmp_path / "long.txt")], tokenizer, 2048))
+    assert json.loads(cli("evaluate.py", folder, "--data", tmp_path / "long.txt").stdout) == pytest.approx(expected)
+
+
 def test_a_loss_that_overflows_is_an_error_and_not_a_score(tmp_path, rows):
     model = random_llama()
     model.norm.weight.data.fill_(3e38)
@@ -66,7 +76,7 @@ def test_sources_are_scored_alone_and_together_by_their_weights():
         theirs = as_transformers(model)
         windows = {name: ids.unfold(0, 5, 4) for name, ids in streams.items()}
         a, b = (F.cross_entropy(theirs(w[:, :-1]).logits.mT, w[:, 1:]).item() for w in windows.values())
-    parts = {name: Corpus(ids.numpy(), np.empty((0, 5)), 4, name) for name, ids in streams.items()}
+    parts = {name: Corpus(ids.numpy(), 4) for name, ids in streams.items()}
     for weights, together in (((1, 3), (a + 3 * b) / 4), ((), (40 * a + 8 * b) / 48)):
         scores = validation_scores(model, tokenizer, Mixture(parts, weights), 4)
         assert [scores[key] for key in ("val_loss/a", "val_loss/b", "val_loss")] == pytest.approx([a, b, together])

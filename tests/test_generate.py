@@ -8,9 +8,9 @@ import torch
 
 import generate as generate_module
 from convert_weights import load_model
-from generate import Continuation, generate, pick, stream_tokens
+from generate import Answer, decode, generate, pick
 from model import Block, MegabyteConfig, build
-from support.running.messages import printable
+from support.running.messages import Mistake, printable
 from tokenizer import load_tokenizer
 
 from helpers import random_llama, save_model
@@ -21,19 +21,24 @@ BYTES = load_tokenizer("bytes")
 def logits_while_decoding(model, prompts, count, compiler=None):
     seen = []
 
-    def choose(logits):
+    def choose(logits, _draws):
         seen.append(logits.float().cpu().clone())
         return torch.full((len(logits),), 7 * len(seen) % 250)
 
-    list(stream_tokens(model, prompts, count, choose, compiler))
+    answers = [Answer(BYTES, "", list(prompt), count, None, 0, None) for prompt in prompts]
+    while answers[0].left:
+        decode(model, answers, choose, compiler)
     return torch.stack(seen, dim=1)
 
 
 def test_smollm2_matches_transformers_in_logits_and_100_greedy_tokens(smollm, transformers):
     model, tokenizer = load_model(smollm, "fp32", "cpu")
     theirs = transformers.AutoModelForCausalLM.from_pretrained(smollm, dtype=torch.float32)
-    ids = tokenizer.encode_chat([{"role": "user", "content": "Tell me a long story about Paris."}])[0]
-    ours = [row[0] for row in stream_tokens(model, [ids], 100, lambda logits: logits.argmax(-1))]
+    chat = [{"role": "user", "content": "Tell me a long story about Paris."}]
+    ids = tokenizer.encode_chat(chat)[0]
+    answer = Answer(tokenizer, chat, list(ids), 100, None, 0, None)
+    decode(model, [answer], lambda logits, _: logits.argmax(-1), None)
+    ours = answer.ids[len(ids) :]
     with torch.no_grad():
         whole = torch.tensor([ids + ours])
         expected = theirs(whole).logits
@@ -70,7 +75,7 @@ def test_compiled_decoding_gives_the_eager_logits(device, backend):
 )
 def test_sampling_follows_the_formula(options, expected):
     logits = torch.tensor([0.1, 0.4, 0.2, 0.3]).log().expand(40_000, 4)
-    shares = pick(logits, *options, torch.Generator().manual_seed(0)).bincount(minlength=4) / 40_000
+    shares = pick(logits, *options, (torch.arange(40_000)[:, None] + 0.5) / 40_000).bincount(minlength=4) / 40_000
     assert shares.tolist() == pytest.approx(expected, abs=0.01) and (shares == 0).sum() == expected.count(0)
 
 
@@ -85,10 +90,11 @@ def test_a_seed_repeats_a_sample_and_padding_ids_never_come():
     [([], "é中🔥 STOP STOPPED!"), (["STOPP"], "é中🔥 STOP "), ([32], "é中🔥"), (["!?"], "é中🔥 STOP STOPPED!")],
 )
 def test_streamed_text_is_whole_characters_and_ends_before_a_stop(stop, expected):
-    answer, pieces = Continuation(BYTES, "x", stop), []
+    pieces = []
+    answer = Answer(BYTES, "x", [], 99, stop, 0, pieces.append)
     for token in [*"é中🔥 STOP STOPPED!".encode(), 256, 65]:
-        if not answer.done:
-            pieces.append(answer.add(token, is_last=False))
+        if answer.left:
+            answer.add(token)
     assert "".join(pieces) == answer.text == expected
 
 
@@ -101,6 +107,43 @@ def test_the_cache_fits_the_request_and_a_long_answer_outlives_the_context(monke
     assert logits_while_decoding(random_llama(max_seq_len=8), [[1, 2, 3]], 30).shape[1] == 30
     with pytest.raises(ValueError, match="prompt is 9 tokens long.*at most 8"):
         generate(random_llama(max_seq_len=8), BYTES, "123456789")
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_a_huge_request_takes_memory_by_what_is_used_and_a_larger_cache_changes_no_text(monkeypatch, temperature):
+    model, sizes = random_llama(max_seq_len=2**30), []
+    ask = partial(generate, model, BYTES, [b"abc", b"z"], temperature=temperature, seed=1)
+    expected = ask(max_new_tokens=30, stop=None)
+    new_cache = model.new_cache
+    monkeypatch.setattr(model, "new_cache", lambda padding, size: sizes.append(size) or new_cache(padding, size))
+    ask(max_new_tokens=10**9, stop=range(256))
+    assert sizes == [3 + generate_module.CACHE_AHEAD]
+    monkeypatch.setattr(generate_module, "CACHE_AHEAD", 2)
+    assert ask(max_new_tokens=30, stop=None) == expected and sizes[1:] == [6, 14, 30, 32]
+
+
+def test_a_seeded_sample_inverts_the_distribution_at_torchs_uniform_numbers():
+    model, row = random_llama(), [97]
+    for number in torch.rand(20, generator=torch.Generator().manual_seed(7)):
+        row.append(int((model(torch.tensor([row]))[0, -1].softmax(0).cumsum(0) < number).sum()))
+    assert generate(model, BYTES, b"a", 20, temperature=1, seed=7, stop=None) == bytes(b for b in row[1:] if b < 256)
+
+
+def test_one_conversation_needs_no_outer_list():
+    chat = [{"role": "user", "content": "Hello"}]
+    assert [greedy(chat)] == greedy([chat])
+
+
+@pytest.mark.parametrize("prompts", [[1, 2, 3], [[1, 2]], [None], ["a", {"role": "user"}], {"role": "user"}, None])
+def test_what_is_no_prompt_is_refused(prompts):
+    with pytest.raises(Mistake, match="a prompt is a text"):
+        greedy(prompts)
+
+
+@pytest.mark.parametrize("prompt", ["a" * 10**5, [{"role": "user", "content": "a" * 10**5}]], ids=["text", "chat"])
+def test_a_prompt_far_beyond_the_context_is_refused_before_it_is_tokenized(prompt):
+    with pytest.raises(Mistake, match="100,000 characters long.*at most 128 tokens"):
+        greedy(prompt)
 
 
 def test_a_terminal_is_never_sent_control_characters():
@@ -125,6 +168,13 @@ def greedy(prompts):
     return generate(random_llama(), BYTES, prompts, 8, temperature=0)
 
 
+@pytest.mark.parametrize("flags", [[], ["--chat"], ["--raw"]])
+def test_stdin_is_read_no_further_than_the_context_could_hold(main, capsys, flags):
+    with pytest.raises(SystemExit, match="2"):
+        main(*flags, stdin=b"a" * 10**6)
+    assert "stdin: the prompt is over 8,192 bytes" in capsys.readouterr().err and sys.stdin.buffer.tell() < 10**4
+
+
 def test_stdout_holds_only_the_continuation(main):
     assert main(stdin="é".encode()) == main("--prompt", "é") == greedy("é")
 
@@ -134,7 +184,7 @@ def test_stdout_holds_only_the_continuation(main):
     [
         ("prompts", "\ufeffa\r\n\r\nlonger, one\r\né"),
         ("prompts", '{"prompt": "a"}\n{"prompt": null}\n\n{"prompt": "longer, one"}\n{"prompt": "é"}'),
-        ("prompts.csv", 'Prompt\r\na\r\n""\r\n"longer, one"\r\né\r\n'),
+        ("prompts.csv", 'Prompt,id\r\na,1\r\n"",2\r\n,\r\n"longer, one",3\r\né,4\r\n'),
         ("prompts.csv", "id;prompt\n1;a\n2;\nid;prompt\n3;longer, one\n4;é\n"),
     ],
 )
@@ -190,8 +240,9 @@ def test_a_chat_remembers_its_turns(main):
 @pytest.mark.parametrize("was_enabled", [True, False])
 def test_decoding_leaves_onednn_as_it_was_even_between_tokens(monkeypatch, was_enabled):
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", was_enabled)
-    for _ in stream_tokens(random_llama(), [[1, 2]], 3, partial(torch.argmax, dim=-1)):
-        assert torch.backends.mkldnn.enabled == was_enabled
+    seen = []
+    generate(random_llama(), BYTES, "ab", 3, stop=None, on_text=lambda *_: seen.append(torch.backends.mkldnn.enabled))
+    assert seen == [was_enabled] * 3
 
 
 def test_compiled_decoding_runs_a_changed_blocks_own_forward():

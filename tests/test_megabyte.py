@@ -6,13 +6,12 @@ import torch
 from test_generate import BYTES, logits_while_decoding
 from torch.utils.flop_counter import FlopCounterMode
 
-import config
 from convert_weights import load_model
+from data import load_corpus
 from evaluate import evaluate
 from generate import generate
-from model import PRESETS, Megabyte, MegabyteConfig
+from model import Megabyte, MegabyteConfig
 from support.formats.model_folders import fill
-from support.reading.corpus import load_corpus
 
 from helpers import cli, run
 
@@ -101,21 +100,21 @@ def test_the_flop_count_matches_torchs_counter():
 def test_a_binary_file_is_learnt_and_written_back_with_its_zero_bytes(tmp_path):
     pattern = b"\x1f\x8b\x00\xff\r\n\xfe"  # it opens as gzip does
     (data := tmp_path / "data.bin").write_bytes(pattern * 300)
-    assert load_corpus([str(data)], BYTES, 8, None).stream.tolist() == [256, *pattern * 300, 256]
+    assert load_corpus([str(data)], BYTES, 8, text_field=None).stream.tolist() == [256, *pattern * 300, 256]
     rows = run(
         tmp_path / "run", data, SMALL | {"data.raw": True, "train.steps": 80, "optim.lr": 1e-2, "train.eval_rows": 0}
     )
     scores = evaluate(
-        *load_model(tmp_path / "run", device="cpu"), load_corpus([str(data)], BYTES, 18, None).split(0.05)[1]
+        *load_model(tmp_path / "run", device="cpu"), load_corpus([str(data)], BYTES, 18, text_field=None).split(0.05)[1]
     )
     assert scores["loss"] == pytest.approx(rows[-1]["val_loss"], abs=1e-5) and scores["loss"] < math.log(7) / 4
     arguments = tmp_path / "run", "--raw", "--temperature", 0, "--max_new_tokens", 11
     assert cli("generate.py", *arguments, stdin=pattern[:3]).stdout == (pattern * 2)[3:]
 
 
-def test_a_key_of_the_other_architecture_is_refused():
+def test_a_key_of_the_other_architecture_is_refused(tmp_path, text_file):
     with pytest.raises(ValueError, match="model.patch_size does not apply to a llama"):
-        config.model_config(config.parse(["--model.patch_size=4"]), 257, PRESETS["llama2-7b"])
+        run(tmp_path, text_file, {"model.preset": "tiny", "model.patch_size": 4})
 
 
 @pytest.mark.parametrize("mode", ["none", "bitnet"])

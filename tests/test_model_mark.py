@@ -11,7 +11,8 @@ from convert_weights import load_model, save_model
 from model import PRESETS, LlamaConfig, RopeScaling
 from support.formats.export import write_folder
 from support.formats.model_folders import check_same_code, open_adapter, open_weights
-from support.formats.model_mark import STANDARD_PROBES, TOLERANCE, mark_of, miniature, probe, probe_tokens
+from support.formats.model_mark import STANDARD_PROBES, TOLERANCE, difference, mark_of, miniature, probe, probe_tokens
+from support.running.messages import Mistake
 from tokenizer import load_tokenizer
 
 from helpers import ROOT, as_transformers, oracle, random_llama
@@ -62,7 +63,9 @@ CHANGES = {
     "QK-norm, always on": FIELDS.replace("DEFAULT", "True"),
     "no RoPE": "rotate = lambda x, cos, sin: x",
     "a fixed epsilon": "RMSNorm.forward = lambda self, x: F.rms_norm(x, x.shape[-1:], self.weight, 1e-6)",
-    "a soft cap of 30": "plain = Llama.forward; Llama.forward = lambda *a: 30 * torch.tanh(plain(*a) / 30)",
+    "a soft cap of 50": "Llama.logits = lambda self, x, weight: 50 * torch.tanh(linear(x, weight) / 50)",
+    "a clamp at 100": "Llama.logits = lambda self, x, weight: linear(x, weight).clamp(-100, 100)",
+    "a window of 4,096": "attention_mask = lambda config, query, key, _: ((key <= query) & (query - key < 4096))",
     "a window of 256": """
 from types import SimpleNamespace
 def windowed(q, k, v, *_, **__):
@@ -82,7 +85,7 @@ initial_weight = lambda model, name, *_: torch.randn(model.get_parameter(name).s
 @pytest.fixture
 def code(tmp_path_factory):
     """code(lines) gives the modules of a checkout that has these lines at the end of its model.py."""
-    users = ["model_mark", "weight_formats", "model_folders", "convert_weights"]
+    users = [name for name in sys.modules if name.startswith("support.formats.")] + ["convert_weights"]
 
     def load(lines):
         path = tmp_path_factory.mktemp("code") / "model.py"
@@ -92,6 +95,8 @@ def code(tmp_path_factory):
             exec(compile(path.read_text(encoding="utf-8"), path, "exec"), vars(model))
             for name in users:
                 patch.delitem(sys.modules, name)
+            for name in users[:-1]:  # or `from support.formats import x` would find the old one
+                patch.delattr(name)
             names = {key: value for name in users for key, value in vars(importlib.import_module(name)).items()}
         return SimpleNamespace(**names | vars(model))
 
@@ -116,7 +121,9 @@ def test_the_probe_neither_heeds_nor_changes_the_state_of_torch():
     torch.manual_seed(5)
     before = torch.get_rng_state()
     with torch.autocast("cpu", torch.bfloat16), torch.device("meta"):
-        assert probe(PRESETS["megabyte-small"]) == pytest.approx(STANDARD_PROBES["megabyte"], abs=TOLERANCE / 10)
+        assert probe(PRESETS["megabyte-small"]) == pytest.approx(
+            [*STANDARD_PROBES["megabyte"], 0, 0], abs=TOLERANCE / 10
+        )
     assert torch.equal(before, torch.get_rng_state())
 
 
@@ -132,6 +139,28 @@ def test_a_changed_model_opens_in_its_own_code_and_in_no_other(tmp_path, code, c
             refuse(tmp_path)
     with pytest.raises(ValueError, match="flatllama_llama_changed"):
         transformers.AutoConfig.from_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize("edit", ["30 * torch.tanh(plain(*a) / 30)", "plain(*a).clamp(max=100)"])
+def test_an_edit_to_forward_which_training_would_not_see_is_refused(code, edit):
+    changed = code(f"plain = Llama.forward; Llama.forward = lambda *a: {edit}")
+    with pytest.raises(Mistake, match="make it in `logits` or in `hidden`"):
+        changed.mark_of(changed.LlamaConfig(**SIZES))
+
+
+def test_code_whose_cache_computes_something_else_does_not_generate(code):
+    changed = code("plain = FeedForward.forward; FeedForward.forward = lambda self, x: plain(self, x + x.roll(1, 1))")
+    config = changed.LlamaConfig(**SIZES)
+    assert changed.mark_of(config)
+    with pytest.raises(Mistake, match="other logits with its cache"):
+        changed.check_cache(config)
+
+
+def test_a_mark_that_a_release_stored_still_opens(code):
+    changed = code(GELU)
+    stored = {"fields": [], "probe": [48544, 0.90639, 1.246239, -0.535911, -0.698113, 0.703886, -1.968355]}
+    assert not changed.difference(stored, changed.LlamaConfig(**SIZES))
+    assert difference(stored, LlamaConfig(**SIZES))
 
 
 def test_a_changed_megabyte_is_marked_too(tmp_path, code):

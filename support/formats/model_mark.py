@@ -2,7 +2,8 @@
 
 Weights do not say which code they belong to: with GELU in place of SiLU, every name and shape stays the same. So we
 run a miniature of the model, with fixed weights, and compare a few of its logits with those of the real Llama. A model
-that differs carries its own logits as a mark, and only code that gives the same logits opens it.
+that differs carries its own logits as a mark, and only code that gives the same logits opens it. The miniature also
+shows an edit that only some uses of the model would see, which is refused.
 """
 
 import ast
@@ -10,6 +11,7 @@ import hashlib
 import inspect
 import math
 import zlib
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import MISSING, Field, fields, replace
 from pathlib import Path
@@ -18,7 +20,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from model import LlamaConfig, Model, ModelConfig, build
+from model import LlamaConfig, Model, ModelConfig, attention_mask, build
+from support.running.messages import Mistake
 
 # The miniatures' sizes, for every field that the published architectures have. Any other field is somebody's own.
 LLAMA_SIZES = {
@@ -48,10 +51,11 @@ STANDARD_FIELDS = {
     "megabyte": list(MEGABYTE_SIZES),
     "rope_scaling": list(SCALING_SIZES),
 }
-LENGTH = 300  # tokens; an attention window that is longer than this leaves no trace
+LENGTH = 300  # tokens
+FAR = 2**18  # a position that lies beyond any attention window
 TOLERANCE = 2e-4  # fp32 rounding, which differs from one CPU to another, moves the logits by about 2e-6
 
-# What `probe` gives for the published architectures. A test holds the Llamas against transformers.
+# What `probe` begins with for the published architectures. A test holds the Llamas against transformers.
 STANDARD_PROBES = {
     "llama": [48544, 1.059378, 0.911124, -0.298293, -0.920922, 0.491355, -2.130879],
     "llama, tied": [47520, 1.866567, 0.859372, -3.256561, -1.154755, -1.631332, 2.945336],
@@ -61,6 +65,7 @@ STANDARD_PROBES = {
 }
 
 Mark = dict[str, list[Any]]  # "fields": the new fields that are not at their defaults; "probe": as `probe` gives it
+_CHECKED: set[str] = set()  # the configs whose cache has been found right
 
 
 def new_fields(config: Any) -> list[Field]:
@@ -109,21 +114,71 @@ def probe_tokens() -> Tensor:
     return (16 + 16 * _noise("tokens", torch.Size([1, LENGTH]))).long()
 
 
-def probe(config: ModelConfig) -> list[float]:
-    """The miniature's count of weights, and six of its last logits."""
+def _measured(measure: Callable[[Model], list[float]], config: ModelConfig) -> list[float]:
+    """What `measure` finds in the miniature. Nothing, if changed code fails at its sizes, which it may in any way."""
     with (
         torch.device("cpu"),
         torch.autocast("cpu", enabled=False),
         torch.backends.mkldnn.flags(enabled=False, allow_tf32=None),  # which may have been told to round to bf16
-        suppress(Exception),  # changed code may fail at these sizes, in any way
+        suppress(Exception),
     ):
-        model = miniature(config)
-        logits = model(probe_tokens())[0, -1, :6]
-        if logits.isfinite().all():
-            return [sum(p.numel() for p in model.parameters()), *(round(logit, 6) for logit in logits.tolist())]
+        return measure(miniature(config))
+    return []
+
+
+def _gap(first: Tensor, second: Tensor) -> float:
+    return float((first - second).abs().max() / second.abs().max())
+
+
+def _traits(model: Model) -> list[float]:
+    """How far `forward` is from its two halves, and then the probe."""
+    logits = model.logits(model.hidden(probe_tokens())[0, -1], model.head_weight)
+    # Small logits of 300 tokens show no long window and no high cap, so ask for those directly.
+    shape = model.config if isinstance(model.config, LlamaConfig) else model.config.levels()[0]
+    mask = attention_mask(shape, torch.tensor([[FAR]]), torch.arange(FAR + 1)[None], False)
+    unseen = 0 if mask is None else int(mask.logical_not().sum())
+    weight = model.head_weight.mul_(1000)
+    hidden = model.hidden(probe_tokens()[:, :8])
+    huge = model.logits(hidden, weight)
+    count = sum(p.numel() for p in model.parameters())
+    return [
+        _gap(model(probe_tokens()[:, :8]), huge),
+        count,
+        *logits[:6].tolist(),
+        unseen,
+        _gap(huge, hidden @ weight.T),
+    ]
+
+
+def probe(config: ModelConfig) -> list[float]:
+    """The miniature's count of weights, six of its last logits, and two extremes that are 0 in a published model."""
+    gap, *numbers = _measured(_traits, config) or [0, math.nan]
+    if gap > TOLERANCE:
+        raise Mistake(
+            "model.py: `forward` no longer returns logits(hidden(tokens)). Training, scoring and generation call those "
+            "two, and would not see the change; make it in `logits` or in `hidden`"
+        )
+    if all(map(math.isfinite, numbers)):
+        return [round(number, 6) for number in numbers]
     # Then only its text can vouch for it: a checksum of model.py, without comments and layout.
     source = Path(inspect.getfile(build)).read_text(encoding="utf-8")
     return [zlib.crc32(ast.unparse(ast.parse(source)).encode())]
+
+
+def _cache_gap(model: Model) -> list[float]:
+    cache = model.new_cache(torch.zeros(1, dtype=torch.long), LENGTH)
+    cached = [model(part, cache) for part in probe_tokens().split([LENGTH - 1, 1], dim=1)]
+    return [_gap(torch.cat(cached, dim=1), model(probe_tokens()))]
+
+
+def check_cache(config: ModelConfig) -> None:
+    if repr(config) not in _CHECKED and max(_measured(_cache_gap, config), default=0) > TOLERANCE:
+        raise Mistake(
+            "model.py computes other logits with its cache than without, so it would not generate as it trains. Say "
+            "who sees whom in `attention_mask`, and keep in the cache whatever a token needs of earlier ones. To train "
+            "all the same, set train.sample_tokens 0"
+        )
+    _CHECKED.add(repr(config))
 
 
 def _standard_probe(config: ModelConfig) -> list[float]:
@@ -132,7 +187,7 @@ def _standard_probe(config: ModelConfig) -> list[float]:
         traits.append("tied")
     if getattr(config, "rope_scaling", None):
         traits.append("scaled")
-    return STANDARD_PROBES[", ".join(traits)]
+    return [*STANDARD_PROBES[", ".join(traits)], 0, 0]
 
 
 def _agree(first: list[Any], second: list[Any]) -> bool:
@@ -163,4 +218,5 @@ def difference(mark: Mark | None, config: ModelConfig) -> str:
     for name in mark["fields"]:
         if name not in known:
             return f"it sets the field {name!r}, which this model.py does not have"
-    return "" if _agree(probe(config), mark["probe"]) else "it was made by a model.py that computes something else"
+    found = probe(config)[: max(7, len(mark["probe"]))]  # a mark of seven numbers says nothing of the extremes
+    return "" if _agree(found, mark["probe"]) else "it was made by a model.py that computes something else"
