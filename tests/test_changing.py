@@ -1,56 +1,139 @@
-"""The changes in docs/changing.md, applied to a copy of the code."""
+"""The changes in docs/changing.md, applied to a copy of the code, and held against plain formulas on transformers."""
 
+import json
 import re
 import shlex
 import shutil
 
 import pytest
 import torch
+import torch.nn.functional as F
 
-from helpers import ROOT, cli, column, launch, rows_of, weights_of
+from convert_weights import load_model
+
+from helpers import ROOT, SAMPLE_TEXT, as_transformers, cli, column, flags, random_llama, rows_of
 
 SECTIONS = (ROOT / "docs/changing.md").read_text(encoding="utf-8").split("\n## ")[1:]
-SHORTER = "--data.seq_len 16 --train.steps 4 --train.log_every 1 --train.eval_rows 4 --train.sample_tokens 0"
-# One process for all of it, since importing torch takes longer than the rest.
-SCRIPT = """
-import sys, config, train, generate, convert_weights
+TRAIN, VAL = (SAMPLE_TEXT.encode("ascii", "ignore")[start : start + 127] for start in (0, 1000))  # 8 windows each
+TOKENS = torch.tensor([list(VAL[:16]), list(VAL[16:32])])
+KEPT = [*range(11), *range(16, 32)]  # as if the first row were padded after 11 tokens
+SCRIPT = f"""
+import os, sys, torch
+os.chdir(os.path.dirname(__file__))
+sys.path.insert(0, os.getcwd())
+for name in list(sys.modules):  # this process was forked, which spares importing torch, and has the unchanged modules
+    if name.partition(".")[0] == "support" or os.path.exists(name + ".py"):
+        del sys.modules[name]
+import config, train
+from convert_weights import load_model
+from generate import Answer, decode, generate
+
 for more in ("--train.out_dir whole", "--train.out_dir resumed --train.max_minutes 1e-9", "--train.out_dir resumed"):
     result = train.train(config.parse([*sys.argv[1:], *more.split()]))
-print(len(generate.generate(*convert_weights.load_model(result), "def ", 5, stop=None)))
+    if "max_minutes" in more:
+        first = {{name: weight.clone() for name, weight in load_model(result, device="cpu")[0].state_dict().items()}}
+model, tokenizer = load_model(result, device="cpu")
+assert generate(model, tokenizer, b"def ", 5, stop=None)
+tokens, decoded = torch.tensor({TOKENS.tolist()}), []
+
+def choose(logits, _):
+    decoded.append(logits)
+    return torch.stack([tokens[0, 1 + len(decoded)], tokens[1, 6 + len(decoded)]])
+
+prompts = tokens[0, :2].tolist(), tokens[1, :7].tolist()
+decode(model, [Answer(tokenizer, "", prompt, 8, None, 0, None) for prompt in prompts], choose, None)
+found = dict(first=first, last=model.state_dict(), decoded=torch.stack(decoded, 1))
+if model.config.arch == "llama":
+    found["packed"] = model.logits(model.hidden(tokens, kept=torch.tensor({KEPT})), model.head_weight)[0]
+torch.save(found, "found.pt")
 """
 
 
-def apply_and_train(section, folder, text_file):
+def apply_and_train(title, folder, settings=None):
     for path in ROOT.glob("*.py"):
         shutil.copy(path, folder)
-    shutil.copytree(ROOT / "configs", folder / "configs")
+    for name in ("configs", "support"):
+        shutil.copytree(ROOT / name, folder / name)
+    (section,) = (section for section in SECTIONS if title in section.partition("\n")[0])
     for name, hunk in re.findall(r"^--- (\S+)\n((?:(?:[ +]|-(?!--)).*\n)+)", section, re.MULTILINE):
         old, new = ("".join(line[1:] for line in hunk.splitlines(True) if line[0] != sign) for sign in "+-")
         source = (folder / name).read_text(encoding="utf-8")
         assert source.count(old) == 1, old
         (folder / name).write_text(source.replace(old, new), encoding="utf-8")
     (folder / "script.py").write_text(SCRIPT)
+    (folder / "train.txt").write_bytes(TRAIN)
+    (folder / "val.txt").write_bytes(VAL)
     arguments = shlex.split(re.search(r"^python train\.py (.*)", section, re.MULTILINE)[1])
-    result = launch(folder / "script.py", *arguments, *SHORTER.split(), "--data.train", text_file, cwd=folder)
-    assert result.returncode == 0 and "Resuming" in result.stderr and int(result.stdout) > 0, result.stderr
+    shorter = {"train.steps": 3, "data.val": "val.txt", "optim.lr": 0.03, "schedule.warmup": 1} | (settings or {})
+    result = cli(folder / "script.py", *arguments, *flags("unused", "train.txt", shorter))
+    assert result.returncode == 0 and "Resuming" in result.stderr, result.stderr
     assert column(rows_of(folder / "resumed")) == column(rows_of(folder / "whole"))
-    return rows_of(folder / "resumed")
+    return rows_of(folder / "resumed"), torch.load(folder / "found.pt")
 
 
-def test_qk_norm_is_saved_and_other_code_refuses_it(tmp_path, text_file):
-    apply_and_train(SECTIONS[0], tmp_path, text_file)
-    assert '"qk_norm": true' in (tmp_path / "resumed/model/config.json").read_text()
-    assert '"model_type": "llama"' not in (tmp_path / "resumed/model/config.json").read_text()
-    assert cli("generate.py", tmp_path / "resumed", "--prompt", "a").returncode == 2
+def plain(model, tokens):
+    return model(tokens).logits
 
 
-def test_an_added_optimizer_keeps_its_own_betas(tmp_path, text_file):
-    apply_and_train(SECTIONS[1], tmp_path, text_file)
+def capped(model, tokens):
+    return 30 * torch.tanh(model(tokens).logits / 30)
+
+
+def windowed(model, tokens):
+    return model(tokens, attention_mask=torch.ones(1, 1, 16, 16).tril().triu(-3).bool()).logits
+
+
+def reference(weights):
+    model = random_llama(dim=32, n_heads=4)
+    model.load_state_dict(weights)
+    return as_transformers(model)
+
+
+def mean_loss(logits_of, model, text, z=0.0):
+    windows = torch.tensor([256, *text, 256]).unfold(0, 17, 16)
+    logits = logits_of(model, windows[:, :-1])
+    return F.cross_entropy(logits.mT, windows[:, 1:]) + z * logits.logsumexp(-1).square().mean()
+
+
+@pytest.mark.parametrize(
+    ("title", "settings", "logits_of", "z"),
+    [("z-loss", {}, plain, 1e-4), ("soft cap", {}, capped, 0), ("window", {"model.window": 4}, windowed, 0)],
+)
+def test_a_change_trains_validates_resumes_and_generates_as_its_formula_says(tmp_path, title, settings, logits_of, z):
+    rows, found = apply_and_train(title, tmp_path, settings)
+
+    def second_step(*formula):  # every step takes all the windows
+        model = reference(found["first"])
+        loss = mean_loss(formula[0], model, TRAIN, formula[1])
+        return loss.item(), torch.nn.utils.get_total_norm(torch.autograd.grad(loss, list(model.parameters()))).item()
+
+    logged = column(rows)[1], column(rows, "grad_norm")[1]
+    assert logged == pytest.approx(second_step(logits_of, z), rel=1e-5)
+    assert logged[1] != pytest.approx(second_step(plain, 0)[1], rel=2e-5)
+
+    model = reference(found["last"])
+    assert column(rows, "val_loss")[-1] == pytest.approx(mean_loss(logits_of, model, VAL).item(), rel=1e-5)
+    expected = logits_of(model, TOKENS)
+    torch.testing.assert_close(found["decoded"], torch.stack([expected[0, 1:9], expected[1, 6:14]]), atol=2e-5, rtol=0)
+    torch.testing.assert_close(found["packed"], expected.flatten(0, 1)[KEPT], atol=2e-5, rtol=0)
+    exported = json.loads((tmp_path / "resumed/model/config.json").read_text())
+    assert (exported["model_type"] == "llama") == (logits_of is plain)
+
+
+def test_a_new_layer_is_trained_and_saved_and_other_code_refuses_it(tmp_path):
+    _, found = apply_and_train("new layer", tmp_path)
+    assert 0 < (found["first"]["embed_norm.weight"] - 1).abs().max() < 0.04  # one step from its ones
+    with pytest.raises(ValueError, match="belongs to other code"):
+        load_model(tmp_path / "resumed")
+
+
+def test_an_added_optimizer_keeps_its_own_betas(tmp_path):
+    apply_and_train("Lion", tmp_path, {"model.dim": 8, "model.local_dim": 16, "model.local_layers": 1})
     settings = (tmp_path / "resumed/config.toml").read_text()
     assert 'name = "Lion"' in settings and "betas" not in settings
 
 
-def test_an_added_metric_is_logged(tmp_path, text_file):
-    rows = apply_and_train(SECTIONS[2], tmp_path, text_file)
-    after_step_1 = torch.nn.utils.get_total_norm(list(weights_of(tmp_path / "resumed/checkpoints/step_1").values()))
-    assert rows[1]["weight_norm"] == pytest.approx(after_step_1.item(), rel=1e-5)
+def test_an_added_metric_is_logged(tmp_path):
+    rows, found = apply_and_train("metric", tmp_path)
+    after_step_1 = torch.nn.utils.get_total_norm(list(found["first"].values()))
+    assert column(rows, "weight_norm")[0] == pytest.approx(after_step_1.item(), rel=1e-5)
