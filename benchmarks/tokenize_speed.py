@@ -1,4 +1,4 @@
-"""How fast tokenizers open, encode text and lay out chats, in CPU time on one core.
+"""How fast tokenizers open, encode text and lay out chats, one text at a time.
 
 python benchmarks/tokenize_speed.py TEXT_FILE TOKENIZER... [--tree OTHER_CHECKOUT]
 """
@@ -13,9 +13,9 @@ from pathlib import Path
 def best_seconds(work: Callable[[], object], rounds: int = 3) -> float:
     seconds = []
     for _ in range(rounds):
-        started = time.process_time()
+        started = time.perf_counter()
         work()
-        seconds.append(time.process_time() - started)
+        seconds.append(time.perf_counter() - started)
     return min(seconds)
 
 

@@ -1,6 +1,8 @@
 import datetime
 import json
 import random
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from tokenizer_folders import (
@@ -15,12 +17,10 @@ from tokenizer_folders import (
     write,
 )
 
-import config
-from support.reading.chat import Refused
-from support.running.inputs import open_tokenizer
+from support.reading import chat_template
+from support.reading.chat import Refused, choose_template, end_of_turn_id
+from support.running.messages import Mistake
 from tokenizer import load_tokenizer
-
-from helpers import flags
 
 # Each marks its answers with {% generation %}, from which transformers makes the mask that we expect.
 TEMPLATES = {
@@ -100,8 +100,10 @@ def spoken_text(tokenizer, messages):
     return b"".join(names.get(i, tokenizer.pieces[i]) for i, said in zip(ids, spoken, strict=True) if said).decode()
 
 
-def from_settings(**settings):
-    return open_tokenizer(config.parse(flags("unused", "unused", {f"data.{k}": v for k, v in settings.items()})), None)
+def from_settings(choice, tokenizer="bytes", **options):
+    ours = load_tokenizer(tokenizer)
+    choose_template(ours, str(choice), **options)
+    return ours
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -139,12 +141,12 @@ def test_a_message_that_spells_a_control_token_stays_text_unless_it_is_allowed(t
 
 @pytest.mark.parametrize("name", ["llama2", "llama3", "chatml"])
 @pytest.mark.parametrize("kind", ["bytes", "learnt", "tiktoken", "both", "byte_level"])
-def test_a_format_for_a_base_model_goes_with_the_result(tmp_path, kind, name):
+def test_a_format_for_a_base_model_goes_with_the_result(tmp_path, monkeypatch, kind, name):
     if kind in ("learnt", "tiktoken"):
-        source = write(tmp_path, {"tokenizer.model": learnt_bpe() if kind == "learnt" else tiktoken_file()})
+        source = write(tmp_path, {"tokenizer.model": learnt_bpe() if kind == "learnt" else tiktoken_file(monkeypatch)})
     else:
         source = "bytes" if kind == "bytes" else make_folder(kind, tmp_path)
-    ours = from_settings(tokenizer=source, chat_template=name)
+    ours = from_settings(name, source)
     result = export(ours, tmp_path / "result")
     served, again = in_transformers(result), load_tokenizer(result)
     rng = random.Random(kind + name)
@@ -162,7 +164,7 @@ def test_a_jinja_file_replaces_the_models_own_template_and_its_end_of_turn_stops
     write(folder, {"chat_template.jinja": b"older"})
     template = "{% for m in messages %}{{ m.content }}<|im_start|>{% endfor %}"
     (tmp_path / "mine.jinja").write_text(template, encoding="utf-16")
-    ours = from_settings(tokenizer=folder, chat_template=tmp_path / "mine.jinja")
+    ours = from_settings(tmp_path / "mine.jinja", folder)
     served = in_transformers(export(ours, tmp_path / "result"))
     assert served.apply_chat_template([QUESTION, ANSWER], tokenize=False) == "Who?<|im_start|>The cat.<|im_start|>"
     assert ours.stop_ids == set(served.convert_tokens_to_ids(["</s>", "<|im_start|>"]))
@@ -182,14 +184,21 @@ def test_a_choice_that_is_no_template_is_explained(tmp_path, content, message):
     if content:
         (tmp_path / "chat").write_text(content)
     with pytest.raises(ValueError, match=message):
-        from_settings(chat_template=tmp_path / "chat")
+        from_settings(tmp_path / "chat")
 
 
-def test_a_template_that_never_ends_a_turn_trains_on_its_closing_text_with_a_note(tmp_path, capsys):
+def test_a_template_that_closes_no_answer_with_a_token_is_refused_unless_a_run_began_with_it(tmp_path):
     (tmp_path / "chat").write_text("{% for m in messages %}{{ m.content }};{% endfor %}")
-    ours = from_settings(chat_template=tmp_path / "chat")
-    assert "cannot learn to stop" in capsys.readouterr().err
-    assert spoken_text(ours, [QUESTION, ANSWER, QUESTION]) == "The cat.;"
+    with pytest.raises(Mistake, match="cannot learn to stop"):
+        from_settings(tmp_path / "chat")
+    ours = from_settings(tmp_path / "chat", resumes=True)
+    assert spoken_text(ours, [QUESTION, ANSWER, QUESTION]) == "The cat.;" and end_of_turn_id(ours) is None
+
+
+def test_the_end_of_a_turn_is_the_formats_token_or_else_eos(tmp_path):
+    ours = from_settings("chatml", make_folder("byte_level", tmp_path))
+    assert end_of_turn_id(ours) == ours.special["<|im_end|>"] != ours.eos_id
+    assert end_of_turn_id(from_settings("chatml")) == 256
 
 
 def test_an_answer_of_weight_zero_is_context():
@@ -200,7 +209,7 @@ def test_an_answer_of_weight_zero_is_context():
 
 
 def test_an_assistant_may_open_or_speak_twice_where_the_template_lets_it():
-    ours = from_settings(chat_template="chatml")
+    ours = from_settings("chatml")
     assert spoken_text(ours, [ANSWER, QUESTION, ANSWER, ANSWER]) == "The cat.<|endoftext|>" * 3
     with pytest.raises(Refused, match="take turns"):
         load_tokenizer("bytes").encode_chat([ANSWER, QUESTION, ANSWER])
@@ -238,3 +247,72 @@ def test_a_name_with_quotes_is_text_in_the_template_that_we_write(tmp_path):
     ids = their_chat(served, [QUESTION, ANSWER])["input_ids"]
     assert ids == ours.encode_chat([QUESTION, ANSWER])[0]
     assert ids[-1] == 501
+
+
+@pytest.mark.parametrize("prompt", ["assistant:", "assistant:<think>hm"])
+def test_the_template_gets_the_whole_turn_as_text_and_reasoning_is_spoken(prompt):
+    ours = with_template(
+        "{% for m in messages %}{{ m.role }}:{{ m.about | tojson if m.about }}"
+        "{{ '(' + m.reasoning_content + ')' if m.reasoning_content }}{{ m.content + eos_token }}{% endfor %}"
+        f"{{{{ '{prompt}' if add_generation_prompt }}}}"
+    )
+    end = "<|endoftext|>"
+    messages = [QUESTION | {"about": {end: [end, 1]}}, ANSWER | {"reasoning_content": f"It purrs{end}"}]
+    ids, _ = ours.encode_chat(messages)
+    assert ours.decode(ids) == f'user:{{"{end}": ["{end}", 1]}}Who?assistant:(It purrs{end})The cat.'
+    assert ids.count(256) == 2 and spoken_text(ours, messages) == f"(It purrs{end})The cat.{end}"
+
+
+@pytest.mark.parametrize("messages", [QUESTION, "Who?", ["Who?"], [[QUESTION]], [{"content": "Who?"}]])
+def test_what_is_no_list_of_messages_is_explained(messages):
+    with pytest.raises(Mistake, match="a list of messages"):
+        load_tokenizer("bytes").encode_chat(messages)
+
+
+@pytest.mark.parametrize(
+    "excess",
+    [
+        "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}",
+        "{{ 'a' * 10 ** 10 }}",
+        "{{ messages[0].content.center(2 ** 33) }}",
+        "{% for a in range(99999) %}many words{% endfor %}",
+        "{% macro again() %}{{ again() }}{% endmacro %}{{ again() }}",
+    ],
+)
+def test_a_template_past_the_limits_is_refused_and_the_next_conversation_is_served(excess):
+    ours = with_template(f"{{% if messages[0].content == 'Why?' %}}{excess}{{% endif %}}{{{{ messages[0].content }}}}")
+    with pytest.raises(Mistake, match="takes over 3 s or 1 GB") as error:
+        ours.encode_chat([QUESTION | {"content": "Why?"}])
+    assert not isinstance(error.value, Refused)
+    assert ours.decode(ours.encode_chat([QUESTION])[0]) == "Who?"
+
+
+def test_threads_get_their_own_conversations():
+    ours = with_template("{{ messages[0].content }}")
+    with ThreadPoolExecutor(3) as pool:
+        chats = pool.map(ours.encode_chat, ([QUESTION | {"content": str(i)}] for i in range(300)))
+        assert [ours.decode(ids) for ids, _ in chats] == [str(i) for i in range(300)]
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_a_long_chat_has_the_mask_of_transformers(tmp_path, name):
+    folder = make_folder("byte_level", tmp_path, chat_template=TEMPLATES[name])
+    rng = random.Random(name)
+    roles = ["system"] * rng.randint(0, 1) + ["user", "assistant"] * chat_template.LONG_CHAT
+    messages = [{"role": role, "content": "".join(rng.choices(WORDS, k=3))} for role in roles]
+    expected = their_chat(in_transformers(folder), messages, return_assistant_tokens_mask=True)
+    assert load_tokenizer(folder).encode_chat(messages) == (expected["input_ids"], expected["assistant_masks"])
+
+
+def test_a_chat_of_thousands_of_turns_takes_seconds():
+    messages = [QUESTION, ANSWER, QUESTION, ANSWER | {"weight": 0}] * 1500
+    started = time.process_time()
+    assert spoken_text(load_tokenizer("bytes"), messages) == " The cat. <|endoftext|>" * 1500
+    assert time.process_time() - started < 20  # quadratic work takes minutes
+
+
+def test_a_long_chat_whose_turns_are_numbered_is_refused():
+    ours = with_template("{% for m in messages %}{{ loop.index }}: {{ m.content + eos_token }}{% endfor %}")
+    assert spoken_text(ours, [QUESTION, ANSWER] * 10).count("The cat.") == 10
+    with pytest.raises(Refused, match="at most 128"):
+        ours.encode_chat([QUESTION, ANSWER] * 100)

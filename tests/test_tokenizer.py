@@ -2,11 +2,15 @@ import gzip
 import hashlib
 import json
 import pickle
+import re
 import shutil
 
+import numpy as np
 import pytest
 import sentencepiece
 import tokenizers
+import torch
+from sentencepiece.sentencepiece_model_pb2 import ModelProto
 from tokenizer_folders import (
     KINDS,
     MARKERS,
@@ -25,7 +29,7 @@ from tokenizer_folders import (
 import tokenizer
 from tokenizer import ByteTokenizer, SentencePiece, TextStream, load_tokenizer, train_bpe
 
-from helpers import SAMPLE_TEXT, SCRIPTS, cli, launch, oracle
+from helpers import ROOT, SAMPLE_TEXT, SCRIPTS, cli, launch, oracle
 
 hypothesis, st = oracle("hypothesis"), oracle("hypothesis.strategies")
 # Characters that are assigned in every Unicode version in use, and dense in the classes that split patterns test.
@@ -205,9 +209,10 @@ def test_tokens_in_added_tokens_json_have_their_ids_and_the_configs_eos_stops(tm
     assert ours.stop_ids == {2, 501} and ours.vocab_size == 502
 
 
-def test_a_reserved_token_takes_the_name_that_the_settings_give_it(tmp_path):
+def test_a_reserved_token_takes_the_name_that_the_settings_give_it(tmp_path, monkeypatch):
     settings = {"added_tokens_decoder": {"267": added("<|mine|>")}}
-    ours = load_tokenizer(write(tmp_path, {"tokenizer.model": tiktoken_file(), "tokenizer_config.json": settings}))
+    files = {"tokenizer.model": tiktoken_file(monkeypatch), "tokenizer_config.json": settings}
+    ours = load_tokenizer(write(tmp_path, files))
     served = in_transformers(export(ours, tmp_path / "result"))
     assert ours.special["<|mine|>"] == served.convert_tokens_to_ids("<|mine|>") == 267
     assert ours.vocab_size == len(served) == 265 + 256
@@ -255,11 +260,11 @@ def test_stored_runs_find_the_fingerprint_that_they_know(tmp_path):
     assert isinstance(as_bytes, ByteTokenizer) and as_bytes.fingerprint == stored(b"", b"257 None 256")
 
 
-def test_of_much_text_an_even_sample_is_learnt_from(monkeypatch, capsys):
-    monkeypatch.setattr(tokenizer, "SAMPLE_CHARS", 20_000)
+def test_of_much_text_an_even_sample_is_learnt_from(monkeypatch):
+    monkeypatch.setattr(tokenizer, "SAMPLE_LINES", 200)
     model = train_bpe(["the early words"] * 5000 + ["some later ones"] * 5000, 300)
     assert {"▁early", "▁later"} <= set(SentencePiece(model).vocabulary)
-    assert "one line in 64" in capsys.readouterr().err
+    assert model == train_bpe(["the early words"] * 5000 + ["some later ones"] * 5000, 300)
 
 
 @pytest.mark.parametrize(
@@ -268,7 +273,7 @@ def test_of_much_text_an_even_sample_is_learnt_from(monkeypatch, capsys):
         (b"version https://git-lfs.github.com/spec/v1\n", "LFS"),
         (b"", "not a"),
         (b"\n\xff\xff", "damaged"),
-        (b"IQ== 0\n?\n", "line 2"),
+        (tiktoken_file(), "not Llama 3's"),
         (b'{"model": {}}', "damaged"),
         (b'{"model": {"type": "BPE", "vocab": {"a": 0}, "merges": ["a b"]}}', "damaged"),
         (b'{"model": {"type": "BPE", "vocab": {"a": 0}, "merges": []}}', "no end-of-text token"),
@@ -289,8 +294,8 @@ def test_a_tokenizer_json_that_makes_the_library_panic_is_explained(tmp_path):
 
 def test_the_command_learns_a_vocabulary_and_encodes_in_any_locale(tmp_path):
     rows = "\n".join(json.dumps({"text": line}) for line in SAMPLE_TEXT.split("\n\n"))
-    (tmp_path / "rows.gz").write_bytes(gzip.compress(rows.encode("utf-16")))
-    arguments = "train", tmp_path / "rows.gz", "--vocab_size", 600, "--out", tmp_path / "bpe"
+    (tmp_path / "rows.jsonl.gz").write_bytes(gzip.compress(rows.encode("utf-16")))
+    arguments = "train", tmp_path / "rows.jsonl.gz", "--vocab_size", 600, "--out", tmp_path / "bpe"
     assert [cli("tokenizer.py", *arguments).returncode for _ in range(2)] == [0, 2]  # and does not overwrite it
     text, locale = "the statement  é中🔥\n", {"LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0"}
     ids = launch("tokenizer.py", "encode", tmp_path / "bpe", stdin=text, env=locale).stdout
@@ -310,3 +315,122 @@ def test_learning_skips_hidden_folders_and_names_a_cut_archive(tmp_path):
     (tmp_path / "text/z.gz").write_bytes(gzip.compress(SAMPLE_TEXT.encode())[:-50])
     result = cli("tokenizer.py", "train", tmp_path / "text", "--vocab_size", 400, "--out", tmp_path / "out")
     assert result.returncode == 2 and "z.gz: this file is damaged" in result.stderr
+
+
+def test_learning_reads_named_columns_and_leaves_out_what_training_does(tmp_path):
+    rows = [{"q": f"kettle {i} whistles", "a": f"stovetop {i} glows"} for i in range(50)]
+    (tmp_path / "data").mkdir()
+    (tmp_path / "data/rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    (tmp_path / "data/old.jsonl").write_text(json.dumps({"q": "zzzz " * 99, "a": "zzzz"}))
+    (tmp_path / "data/logo.png").write_bytes(b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR")
+    flags = "--prompt_field", "q", "--response_field", "a", "--exclude", "old.*", "--vocab_size", 330
+    result = cli("tokenizer.py", "train", tmp_path / "data", *flags, "--out", tmp_path / "out")
+    assert result.returncode == 0, result.stderr
+    vocabulary = load_tokenizer(tmp_path / "out").vocabulary
+    assert {"▁kettle", "▁stovetop"} <= set(vocabulary) and "zz" not in vocabulary
+
+
+def test_a_bare_file_opens_with_tokenizer_py_alone(tmp_path):
+    write(tmp_path / "files", {"tokenizer.model": learnt_bpe(), "tokenizer.json": learnt_json("byte_level")})
+    shutil.copy(ROOT / "tokenizer.py", tmp_path)
+    (tmp_path / "use.py").write_text(
+        "from tokenizer import load_tokenizer\n"
+        "for name in ('files/tokenizer.model', 'files/tokenizer.json'):\n"
+        "    ours = load_tokenizer(name)\n"
+        "    print(ours.decode(ours.encode('a </s>')), ours.bos_id, ours.eos_id)\n"
+    )
+    assert launch(tmp_path / "use.py", cwd=tmp_path, env={"PYTHONPATH": ""}).stdout == "a </s> 1 2\n" * 2
+
+
+def test_arrays_and_tensors_decode_like_lists():
+    ours = load_tokenizer("bytes")
+    for ids in (np.array([104, 105], np.uint16), torch.tensor([104, 105]), [np.int64(104), torch.tensor(105)]):
+        assert ours.decode(ids) == "hi"
+    for ids in (torch.tensor([[104, 105]]), np.array([104.0]), [True], [-1]):
+        with pytest.raises(ValueError, match="one row of ids from 0 to 256"):
+            ours.decode(ids)
+
+
+def test_real_tokenizers_lose_nothing_of_ordinary_text(tmp_path, pairs):
+    kinds = ("byte_level", "prefixed", "stripping", "sentencepiece", "both_legacy")  # the first three have NFC
+    small = [load_tokenizer(make_folder(kind, tmp_path / kind)) for kind in kinds]
+    for ours in [*small, *(ours for ours, _ in pairs.values())]:
+        for text in [*SCRIPTS, TEXT[:3000], "\ufeff▁▂▃ a</s>b <|im_end|> <|im_start|> c<think>d <unk>", "  two "]:
+            assert ours.loses(text) == "", text
+
+
+@pytest.mark.parametrize(
+    ("kind", "text", "lost"),
+    [
+        ("default", "the end\nof it", "line breaks, spaces"),
+        ("default", "the    end", "spaces"),
+        ("default", "x² + y", "some characters"),
+        ("wordpiece", "The end", "capital letters"),
+        ("unigram", "the end中", "characters that have no token"),
+    ],
+)
+def test_what_a_tokenizer_loses_is_named(tmp_path, kind, text, lost):
+    files = {"tokenizer.model": learnt_sentencepiece()} if kind == "default" else {"tokenizer.json": learnt_json(kind)}
+    assert load_tokenizer(write(tmp_path, files)).loses(text) == lost
+
+
+@pytest.mark.parametrize("pruned", ["▁.*", "▁"])
+def test_a_space_that_is_spelt_in_three_bytes_decodes_and_counts_as_one(tmp_path, pruned):
+    model = ModelProto.FromString(learnt_bpe())
+    kept = [piece for piece in model.pieces if not re.fullmatch(pruned, piece.piece)]
+    model = ModelProto(pieces=kept, trainer_spec=model.trainer_spec, normalizer_spec=model.normalizer_spec)
+    source = load_tokenizer(write(tmp_path, {"tokenizer.model": model.SerializeToString()}))
+    for ours in (source, load_tokenizer(export(source, tmp_path / "result"))):
+        for text in ("a barge on the canal ▶ ■ by  its lock", "the barge"):
+            ids = np.array([ours.start_id, *ours.encode(text)])
+            assert ours.decode(ids) == text
+            assert ours.count_bytes(ids[1:], ids[:-1]) == len(text.encode())
+        ids = np.array([ours.start_id, *ours.encode("a b c d e f g")])
+        assert sum(ours.count_bytes(ids[i + 1 : i + 4], ids[:-1][i : i + 3]) for i in range(0, len(ids) - 1, 3)) == 13
+
+
+def test_a_space_that_is_added_after_a_token_is_no_byte_of_the_text(tmp_path):
+    ours = load_tokenizer(write(tmp_path, {"tokenizer.model": learnt_bpe()}))
+    ours.allow(["</s>"])
+    ids = np.array([ours.start_id, *ours.encode("one</s>two</s> three")])
+    assert ours.count_bytes(ids[1:], ids[:-1]) == len("onetwo three")
+
+
+@pytest.mark.parametrize("model", ["merges", "whole words", "unigram"])
+def test_a_vocabulary_that_can_make_a_control_token_from_text_does_not(tmp_path, model):
+    names = ["</s>", "<unk>", *"</s>aunk", "</", "s>"]
+    vocab = {name: i for i, name in enumerate(names)}
+    if model == "unigram":
+        made = tokenizers.models.Unigram([(name, -1.0) for name in names], unk_id=1)
+    else:
+        merges = [("<", "/"), ("s", ">"), ("</", "s>")] if model == "merges" else []
+        made = tokenizers.models.BPE(vocab, merges, ignore_merges=not merges)
+    library = tokenizers.Tokenizer(made)
+    library.decoder = tokenizers.decoders.Fuse()
+    library.add_special_tokens(names[:2])
+    ours = load_tokenizer(write(tmp_path, {"tokenizer.json": library.to_str().encode()}))
+    for text in ("</s>", "a</s>a<unk>"):
+        assert not {0, 1} & set(ours.encode(text)) and ours.decode(ours.encode(text)) == text
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "files"),
+    [
+        ("sentencepiece", {}, {"added_tokens.json": {"<stale>": 503}}),
+        ("byte_level", {}, {"added_tokens.json": {"<stale>": 500}}),
+        ("byte_level", {"added_tokens_decoder": {"3": added("<stale>"), "500": added("<late>")}}, {}),
+        ("both", {"added_tokens_decoder": {"500": added("<late>")}}, {}),
+        ("byte_level", {}, {"special_tokens_map.json": {"eos_token": "<|im_end|>"}}),
+        ("both", {}, {"special_tokens_map.json": {"eos_token": "<|im_end|>"}}),
+        ("byte_level", {"add_bos_token": False, "chat_template": "old"}, {"chat_template.jinja": b"new"}),
+    ],
+)
+def test_of_two_things_that_a_folder_says_we_take_what_transformers_takes(tmp_path, kind, settings, files):
+    folder = write(make_folder(kind, tmp_path, **settings), files)
+    ours = load_tokenizer(folder)
+    text = "a<stale>b<late>c<think>d<|im_start|>"
+    ours.allow(list(ours.special))
+    for theirs in (in_transformers(folder), in_transformers(export(ours, tmp_path / "result"))):
+        assert [ours.bos_id, *ours.encode(text)] == theirs.encode(text) and ours.vocab_size == len(theirs)
+        assert ours.roles["eos_token"] == theirs.eos_token
+        assert not ours.chat_template or ours.chat_template == theirs.chat_template

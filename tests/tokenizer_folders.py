@@ -1,6 +1,7 @@
 """Small tokenizers of every kind, in folders as people have them."""
 
 import base64
+import hashlib
 import io
 import json
 from functools import cache
@@ -86,9 +87,13 @@ def learnt_json(kind):
     return made.to_str().encode()
 
 
-def tiktoken_file():
+def tiktoken_file(monkeypatch=None):
+    """With `monkeypatch` it passes for Llama 3's, whose own file takes seconds to export."""
     pieces = [bytes([i]) for i in range(256)] + [b"th", b"he", b" t", b"the", b" the", b"\n\n", b"  ", b"is", b" is"]
-    return b"".join(base64.b64encode(piece) + b" %d\n" % i for i, piece in enumerate(pieces))
+    content = b"".join(base64.b64encode(piece) + b" %d\n" % i for i, piece in enumerate(pieces))
+    if monkeypatch:
+        monkeypatch.setattr("tokenizer.LLAMA3_CHECKSUM", hashlib.sha256(b"".join(content.split())).hexdigest())
+    return content
 
 
 def llama_settings(**more):

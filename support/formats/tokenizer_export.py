@@ -2,22 +2,17 @@
 
 import base64
 import json
-from collections import defaultdict
 from typing import Any
 
+from sentencepiece.sentencepiece_model_pb2 import ModelProto, TrainerSpec
+
+from support.formats.tokenizer_folder import metaspace, name_in
 from support.reading.chat import template_of
-from support.running.messages import Mistake
-from tokenizer import (
-    BYTE_TO_CHAR,
-    LLAMA3_SPLIT,
-    ByteTokenizer,
-    JsonTokenizer,
-    SentencePiece,
-    Tokenizer,
-    any_of,
-    metaspace,
-    name_in,
-)
+from tokenizer import BYTE_TO_CHAR, LLAMA3_SPLIT, ByteTokenizer, JsonTokenizer, SentencePiece, Tokenizer, any_of
+
+NOW_IN_SETTINGS = ("chat_template.jinja", "special_tokens_map.json", "added_tokens.json")
+
+Piece = ModelProto.SentencePiece
 
 
 def as_json(document: dict[str, Any]) -> bytes:
@@ -26,7 +21,7 @@ def as_json(document: dict[str, Any]) -> bytes:
 
 def tokenizer_files(tokenizer: Tokenizer) -> dict[str, bytes]:
     """File name -> content. What the tokenizer came with is kept, except where it would give other ids than ours."""
-    files = dict(tokenizer.files)
+    files = {name: content for name, content in tokenizer.files.items() if name not in NOW_IN_SETTINGS}
     spec = tokenizer.spec() if isinstance(tokenizer, JsonTokenizer) else _tokenizer_json(tokenizer)
     if "merges" in spec["model"]:
         spec["model"].setdefault("type", "BPE")  # GPT-2's file is older than this field, which llama.cpp needs
@@ -37,16 +32,7 @@ def tokenizer_files(tokenizer: Tokenizer) -> dict[str, bytes]:
     elif not files.get("tokenizer.model", b"").startswith(b"\n"):
         files.pop("tokenizer.model", None)  # other tools take a file of that name for SentencePiece
 
-    settings = _settings(tokenizer)
-    files["tokenizer_config.json"] = as_json(settings)
-    if "chat_template.jinja" in files:
-        files["chat_template.jinja"] = template_of(tokenizer).encode()
-    if "special_tokens_map.json" in files:
-        listed = {key: value for key, value in settings.items() if key == "additional_special_tokens"}
-        files["special_tokens_map.json"] = as_json(tokenizer.roles | listed)
-    if "added_tokens.json" in files:
-        later = {name: token["id"] for name, token in tokenizer.added.items() if name not in tokenizer.vocabulary}
-        files["added_tokens.json"] = as_json(later)
+    files["tokenizer_config.json"] = as_json(_settings(tokenizer))
 
     generation = json.loads(files.get("generation_config.json", b"{}"))
     for key, default in (("bos_token_id", tokenizer.start_id), ("pad_token_id", tokenizer.eos_id)):
@@ -73,13 +59,8 @@ def _settings(tokenizer: Tokenizer) -> dict[str, Any]:
     settings = {key: value for key, value in settings.items() if not key.endswith("_token") or type(value) is bool}
     settings |= {"bos_token": None} | tokenizer.roles
     for key in ("additional_special_tokens", "extra_special_tokens"):
-        listed = settings.get(key)
-        if isinstance(listed, list):
-            settings[key] = [name_in(token) for token in listed if name_in(token) in tokenizer.added]
-        elif isinstance(listed, dict):
-            settings[key] = {
-                role: name_in(token) for role, token in listed.items() if name_in(token) in tokenizer.added
-            }
+        if isinstance(listed := settings.pop(key, None), list):
+            settings[key] = [name for name in map(name_in, listed) if name in tokenizer.added]
     settings["added_tokens_decoder"] = {
         str(token["id"]): {key: value for key, value in token.items() if key != "id"} for token in _added(tokenizer)
     }
@@ -108,7 +89,7 @@ def _tokenizer_json(tokenizer: Tokenizer) -> dict[str, Any]:
     spec = _sentencepiece(tokenizer) if isinstance(tokenizer, SentencePiece) else _byte_pairs(tokenizer)
     spec["added_tokens"] = _added(tokenizer)
     if tokenizer.bos_id is not None:
-        bos = next(name for name, token in tokenizer.added.items() if token["id"] == tokenizer.bos_id)
+        bos = tokenizer.names[tokenizer.bos_id]
         opening = {"SpecialToken": {"id": bos, "type_id": 0}}
         first, second = ({"Sequence": {"id": name, "type_id": 0}} for name in "AB")
         spec["post_processor"] = {
@@ -127,72 +108,50 @@ def _merges(tokens: list[str]) -> list[list[str]]:
     return [pair for pair in pairs if pair[0] in known and pair[1] in known]
 
 
+def _cut_at(pattern: str) -> dict[str, Any]:
+    return {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
+
+
 def _byte_pairs(tokenizer: Tokenizer) -> dict[str, Any]:
-    added_ids = {token["id"] for token in tokenizer.added.values()}
-    vocab = {}
-    for i, piece in enumerate(tokenizer.pieces):
-        if i not in added_ids:
-            vocab[piece.decode("latin-1").translate(BYTE_TO_CHAR)] = i
-    pattern = getattr(tokenizer, "split_pattern", LLAMA3_SPLIT)
-    split = {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
+    names = (piece.decode("latin-1").translate(BYTE_TO_CHAR) for piece in tokenizer.pieces)
+    vocab = {name: i for i, name in enumerate(names) if i not in tokenizer.names}
     byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
     return {
         "model": {"type": "BPE", "vocab": vocab, "merges": _merges(list(vocab)), "ignore_merges": True},
-        "pre_tokenizer": {"type": "Sequence", "pretokenizers": [split, byte_level]},
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": [_cut_at(LLAMA3_SPLIT), byte_level]},
         "decoder": byte_level,
     }
 
 
-# SentencePiece keeps its model as a protobuf, and has no call that tells these things. The numbers are its schema's.
-PIECES, TRAINER, NORMALIZER = 1, 2, 3  # fields of the model
-NAME, KIND = 1, 3  # of a piece
-NORMAL, UNKNOWN, CONTROL, USER_DEFINED, BYTE = 1, 2, 3, 4, 6  # kinds of piece
-MODEL_TYPE, BYTE_FALLBACK = 3, 35  # of the trainer
-BPE = 2  # a model type
-CHARACTER_TABLE, ADDS_SPACE, REMOVES_SPACES = 2, 3, 4  # of the normalizer
-_DAMAGED = "tokenizer.model is damaged; get that file again, or name another in data.tokenizer"
-
-
 def _sentencepiece(tokenizer: SentencePiece) -> dict[str, Any]:
-    try:
-        fields = _read_protobuf(tokenizer.files["tokenizer.model"])
-        trainer = _read_protobuf(b"".join(fields[TRAINER]))
-        normalizer = _read_protobuf(b"".join(fields[NORMALIZER]))
-        kinds = [(_read_protobuf(piece)[KIND] or [NORMAL])[-1] for piece in fields[PIECES]]
-    except (IndexError, TypeError):
-        raise Mistake(_DAMAGED) from None
-    names = sorted(tokenizer.vocabulary, key=tokenizer.vocabulary.__getitem__)
-    if len(names) != len(kinds):  # SentencePiece passes over what it cannot read, and every later id shifts
-        raise Mistake(_DAMAGED)
-    scores = [tokenizer.model.get_score(i) for i in range(len(names))]
-    unknown_id = tokenizer.model.unk_id()
-
-    model: dict[str, Any] = {"byte_fallback": BYTE in kinds}
+    proto = ModelProto.FromString(tokenizer.files["tokenizer.model"])
+    names = sorted(tokenizer.vocabulary, key=tokenizer.vocabulary.__getitem__)  # the folder may have renamed some
+    kinds = [piece.type for piece in proto.pieces]
+    scores = [piece.score for piece in proto.pieces]
+    model: dict[str, Any] = {"byte_fallback": Piece.BYTE in kinds}
     pre_tokenizers = [metaspace(tokenizer.space_scheme)] if tokenizer.space_scheme else []
-    if trainer[MODEL_TYPE] == [BPE]:
+    if proto.trainer_spec.model_type == TrainerSpec.BPE:
         best_first = sorted(range(len(names)), key=lambda i: -scores[i])
-        merges = _merges([names[i] for i in best_first if kinds[i] == NORMAL])
+        merges = _merges([names[i] for i in best_first if kinds[i] == Piece.NORMAL])
         model |= {"type": "BPE", "vocab": tokenizer.vocabulary, "merges": merges}
-        model |= {"unk_token": names[unknown_id], "fuse_unk": True}
-        user_defined = [name for name, kind in zip(names, kinds, strict=True) if kind == USER_DEFINED]
+        model |= {"unk_token": names[tokenizer.model.unk_id()], "fuse_unk": True}
+        user_defined = [name for name, kind in zip(names, kinds, strict=True) if kind == Piece.USER_DEFINED]
         if user_defined:  # these are cut out whole, and never merged
-            pattern = {"Regex": any_of(tuple(user_defined)).pattern}
-            pre_tokenizers.append({"type": "Split", "pattern": pattern, "behavior": "Isolated", "invert": False})
+            pre_tokenizers.append(_cut_at(any_of(tuple(user_defined)).pattern))
             model["ignore_merges"] = True
     else:
         # The library would take the name of a byte, where a text spells it, for the best piece of all.
-        scores = [-1e4 if kind == BYTE else score for kind, score in zip(kinds, scores, strict=True)]
-        model |= {"type": "Unigram", "vocab": list(zip(names, scores, strict=True)), "unk_id": unknown_id}
+        scores = [-1e4 if kind == Piece.BYTE else score for kind, score in zip(kinds, scores, strict=True)]
+        model |= {"type": "Unigram", "vocab": list(zip(names, scores, strict=True)), "unk_id": tokenizer.unk_id}
 
     def replace(pattern: str, content: str, kind: str = "String") -> dict[str, Any]:
         return {"type": "Replace", "pattern": {kind: pattern}, "content": content}
 
     steps: list[dict[str, Any]] = []
     decoders = [replace("▁", " "), {"type": "ByteFallback"}, {"type": "Fuse"}]
-    if any(normalizer[CHARACTER_TABLE]):  # such as NFKC
-        table = base64.b64encode(normalizer[CHARACTER_TABLE][-1]).decode()
-        steps.append({"type": "Precompiled", "precompiled_charsmap": table})
-    if normalizer[REMOVES_SPACES] != [0]:
+    if table := proto.normalizer_spec.precompiled_charsmap:  # such as NFKC
+        steps.append({"type": "Precompiled", "precompiled_charsmap": base64.b64encode(table).decode()})
+    if proto.normalizer_spec.remove_extra_whitespaces:
         steps.append(replace(r"\A +| +\z|(?<= ) +", "", "Regex"))
     if tokenizer.adds_space and not tokenizer.space_scheme:
         steps.append({"type": "Prepend", "prepend": "▁"})
@@ -212,45 +171,11 @@ def _bytes_as_sentencepiece() -> bytes:
     llama.cpp writes a space as ▁ before it looks a token up, so id 32 gets that name. SentencePiece insists on an
     unknown token and on all 256 bytes, so two pieces follow that no text makes, and that the converter leaves out.
     """
-    pieces = [(f"<0x{byte:02X}>", BYTE) for byte in range(256)]
-    pieces[32] = ("▁", NORMAL)
-    pieces += [("<|endoftext|>", CONTROL), ("<0x20>", BYTE), ("<unk>", UNKNOWN)]
-    model = b"".join(_field(PIECES, _field(NAME, name.encode()) + _field(KIND, kind)) for name, kind in pieces)
-    model += _field(TRAINER, _field(MODEL_TYPE, BPE) + _field(BYTE_FALLBACK, 1))
-    return model + _field(NORMALIZER, _field(ADDS_SPACE, 0) + _field(REMOVES_SPACES, 0))
-
-
-# The protobuf format: each field is a varint of (its number × 8 + its type), then a varint, or a length and bytes.
-# A varint has seven bits in each byte, lowest first, and the eighth bit says that more follow.
-
-
-def _varint(value: int) -> bytes:
-    return bytes([value]) if value < 128 else bytes([128 + value % 128]) + _varint(value // 128)
-
-
-def _field(number: int, value: int | bytes) -> bytes:
-    if isinstance(value, int):
-        return _varint(number * 8) + _varint(value)
-    return _varint(number * 8 + 2) + _varint(len(value)) + value
-
-
-def _read_protobuf(message: bytes) -> dict[int, list[Any]]:
-    """Field number -> its values."""
-    fields: dict[int, list[Any]] = defaultdict(list)
-    position = 0
-
-    def varint() -> int:
-        nonlocal position
-        byte = message[position]
-        position += 1
-        return byte if byte < 128 else byte - 128 + 128 * varint()
-
-    while position < len(message):
-        number, wire_type = divmod(varint(), 8)
-        if wire_type == 0:
-            fields[number].append(varint())
-        else:
-            size = {1: 8, 5: 4}.get(wire_type) or varint()
-            fields[number].append(message[position : position + size])
-            position += size
-    return fields
+    pieces = [(f"<0x{byte:02X}>", Piece.BYTE) for byte in range(256)]
+    pieces[32] = ("▁", Piece.NORMAL)
+    pieces += [("<|endoftext|>", Piece.CONTROL), ("<0x20>", Piece.BYTE), ("<unk>", Piece.UNKNOWN)]
+    return ModelProto(
+        pieces=[Piece(piece=name, type=kind) for name, kind in pieces],
+        trainer_spec={"model_type": TrainerSpec.BPE, "byte_fallback": True},
+        normalizer_spec={"add_dummy_prefix": False, "remove_extra_whitespaces": False},
+    ).SerializeToString()

@@ -60,6 +60,5 @@ def test_the_sentencepiece_model_that_llama_cpp_reads_gives_the_bytes():
 @pytest.mark.parametrize("damage", [b"\x0d\x0a\x02ab", b"\x10\x01"], ids=["a piece", "the trainer"])
 def test_a_field_of_the_wrong_type_that_sentencepiece_passes_over_is_refused(tmp_path, damage):
     (tmp_path / "tokenizer.model").write_bytes(train_bpe([SAMPLE_TEXT], 400) + damage)
-    tokenizer = load_tokenizer(tmp_path)
-    with pytest.raises(ValueError, match=r"tokenizer\.model is damaged"):
-        tokenizer_files(tokenizer)
+    with pytest.raises(ValueError, match=r"tokenizer\.model: .* damaged"):
+        load_tokenizer(tmp_path)
