@@ -81,6 +81,7 @@ def test_a_hubs_card_is_not_one_of_the_texts(tmp_path):
         ({"a.json": '[{"text": "a",}]', "b.txt": "A book."}, "a.json:1: .*not valid JSON"),
         ({"a.csv": PNG, "b.csv": EXAMPLES}, "a.csv: this is a binary file"),
         ({"a.xlsx": zipped("[Content_Types].xml")}, "save it as CSV"),
+        ({"names.json": '["a"]', "b.json": "{}\n"}, "names.json:1: expected a JSON object"),
         ({"a.arrow": b"\xff\xff\xff\xff" + bytes(9)}, "to_parquet"),
     ],
 )
@@ -113,6 +114,17 @@ def test_a_workbook_is_named_as_one_in_data_and_in_prompts(tmp_path, content):
 def test_a_setting_that_asks_for_one_kind_leaves_out_the_text_beside_it(tmp_path, name, content, reading):
     found = survey(write(tmp_path, {name: content, "input.txt": "A book.", "prepare.py": "import x"}), reading)
     assert (found.files, len(found.skipped)) == ([tmp_path / name], 2)
+
+
+def test_a_git_lfs_pointer_is_not_read_as_token_ids(tmp_path):
+    sources = write(tmp_path, {"a.bin": "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 999\n"})
+    with pytest.raises(Mistake, match="git lfs pull"):
+        survey(sources, Reading(token_dtype="uint16"))
+
+
+def test_the_shells_expansion_of_a_data_sets_folder_gives_its_examples(tmp_path):
+    write(tmp_path, {name: PAPERS[name] for name in ("README.md", "dataset_infos.json")} | {"z.csv": EXAMPLES})
+    assert survey(sorted(tmp_path.iterdir()), Reading()).files == [tmp_path / "z.csv"]
 
 
 def test_token_files_are_told_from_other_arrays(tmp_path):

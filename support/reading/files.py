@@ -17,8 +17,6 @@ from pathlib import Path
 from typing import Any
 
 import chardet
-import numpy as np
-from tqdm import tqdm
 
 from support.running.messages import Mistake, require, say
 
@@ -32,7 +30,6 @@ RECODE = "save it as UTF-8, or for data set data.encoding"
 
 Progress = Callable[[int], object]  # is told how many bytes of a file have been read so far
 _say_once = cache(say)
-Content = str | bytes | np.ndarray
 
 
 class NotData(Mistake):
@@ -230,29 +227,3 @@ def _is_meant_as_utf8(lines: list[bytes]) -> bool:
     strays = [len(line) - len(line.decode(errors="ignore").encode()) for line in lines]
     beyond_ascii = b"".join(lines).translate(None, bytes(range(128)))
     return 3 * sum(strays) < len(beyond_ascii) or 10 * strays.count(0) >= len(lines)
-
-
-def with_progress(files: list[Path]) -> Iterator[tuple[Path, Progress]]:
-    """Each file, with the function that moves one progress bar over them all."""
-    total = sum(file.stat().st_size for file in files)
-    interval = 0.1 if sys.stderr.isatty() else 10  # spare a log file
-    done = 0
-    with tqdm(total=total, desc="tokenizing", unit="B", unit_scale=True, delay=1, mininterval=interval) as bar:
-        for file in files:
-            yield file, lambda read: bar.update(done + read - bar.n)  # noqa: B023
-            done += file.stat().st_size
-
-
-def map_array(path: Path, dtype: str) -> np.ndarray:
-    """A file of numbers as an array, of which the system reads only the parts that are used."""
-    try:
-        return np.memmap(path, dtype, "r") if path.stat().st_size else np.empty(0, dtype)
-    except OSError as error:
-        raise OSError(f"{path} cannot be mapped into memory ({error}); set data.cache_dir to another disk") from None
-
-
-def check_ids(ids: np.ndarray, vocab_size: int, where: object) -> None:
-    outside = ids[(ids < 0) | (ids >= vocab_size)]
-    if len(outside):
-        advice = "set data.tokenizer to the tokenizer that made these ids"
-        raise Mistake(f"{where}: token id {outside[0]} is outside 0 to {vocab_size - 1}; {advice}")

@@ -1,7 +1,7 @@
 """What a file is, and which of the files that a user points at are the data: text, examples or token ids.
 
-A file's suffix says what it is. In a file of any other name, only the first line can show rows. A file that is named
-is used or refused. In a folder, what is plainly not data is left out with a reason, and a mix of kinds is refused.
+A file's suffix says what it is. In a file of any other name, only the first line can show rows. What is plainly not
+data is left out with a reason, and a mix of kinds is refused.
 """
 
 import re
@@ -11,30 +11,9 @@ from functools import cache
 from itertools import chain, islice
 from pathlib import Path
 
-from support.reading.files import (
-    STDLIB,
-    NotData,
-    Progress,
-    absolute,
-    as_list,
-    byte_blocks,
-    find_files,
-    has_suffix,
-    text_blocks,
-)
-from support.reading.layouts import (
-    HINT,
-    KNOWN,
-    LAYOUTS,
-    OTHER_FIELDS,
-    PREFERENCES,
-    WEAK_LAYOUTS,
-    Layout,
-    Row,
-    filled,
-    layout_of,
-    quoted,
-)
+from support.reading import files, layouts
+from support.reading.files import NotData, Progress, absolute, byte_blocks, has_suffix, text_blocks
+from support.reading.layouts import HINT, KNOWN, LAYOUTS, PREFERENCES, WEAK_LAYOUTS, Layout, Row, layout_of
 from support.reading.rows import Rows, csv_rows, find_header, json_rows, parquet_rows, speller
 from support.running.messages import Mistake
 
@@ -43,12 +22,14 @@ SAMPLE_ROWS = 200  # a later row that does not suit the file is caught when the 
 TABLES = "jsonl|ndjson|csv|tsv|parquet"
 NEVER_ROWS = "md|markdown|rst|html?|py|js|ipynb"
 OPENS_WITH_JSON = re.compile(r'\s*(\[\s*)?\{(?=\s*")((.*[,{}\[\]])?[ \t]*$|.{9999})', re.MULTILINE)  # and no prose
+LFS_POINTER = b"version https://git-lfs.github.com/spec/v1"
 # llm.c's two magic numbers, or an .npy file unless its header shows floats or several dimensions.
 TOKEN_FILE = re.compile(rb"\x88\xd8\x34\x01|\xa1\xd9\x34\x01|\x93NUMPY(?!.{4}[^}]*('.f\d'|\(\d+, \d))", re.DOTALL)
 CARD = re.compile(r"(readme|licen[cs]e|citation|changelog|notice|copying|data(set)?_?card)([-_.].*)?", re.IGNORECASE)
 HUB_CARD = re.compile(rb"---\s(.*\n)*?(dataset_info|configs|task_categories|size_categories|pretty_name|license):")
 RUN_FILES = re.compile(
-    r"config\.(toml|partial)|metrics\..*|checkpoints|best|(model|adapter)(_after.*)?|tensorboard|wandb|[0-9a-f]{16}[-.].*"
+    r"config.*\.(toml|partial)|metrics\..*|checkpoints|best|(model|adapter)(_after.*)?|tensorboard|wandb(_id)?"
+    r"|[0-9a-f]{16}[-.].*"  # the token cache
 )
 
 # How a file opens -> (what start-up calls such files, the advice for one).
@@ -58,7 +39,7 @@ SIGNATURES = {
         "this is a workbook or an office document; save it as CSV, or as text",
     ),
     rb"PK\x03\x04|7z\xbc\xaf|Rar!\x1a|.{257}ustar(\0| +\0)": ("archives", "this is an archive; unpack it first"),
-    rb"\x93NUMPY": ("arrays that are not token ids", "token ids must be whole numbers in one dimension"),
+    rb"\x93NUMPY": ("arrays that are not token ids", "token ids must be whole numbers in one dimension, uncompressed"),
 }
 
 
@@ -76,13 +57,13 @@ class Reading:
     is_private: bool = False
 
     @property
-    def layouts(self) -> list[Layout]:
+    def wanted(self) -> list[Layout]:
         """Each set of columns that makes a row of use."""
         named = [self.fields] if self.fields else []
         return [*named, (self.text_field,), ("token_ids",), *LAYOUTS, *WEAK_LAYOUTS, PREFERENCES[:2]]
 
     def rows(self, path: Path, progress: Progress = int) -> Rows | None:
-        return read_rows(path, self.layouts, OTHER_FIELDS, progress, self.encoding)
+        return read_rows(path, self.wanted, layouts.OTHER_FIELDS, progress, self.encoding)
 
 
 @dataclass
@@ -124,7 +105,7 @@ def read_rows(
 
 
 def _check_readable(path: Path, start: bytes) -> None:
-    if re.match(rb"version https://git-lfs\S+\s+oid ", start):
+    if start.startswith(LFS_POINTER):
         raise Mistake(f"{path}: this is a Git LFS pointer; run `git lfs pull`, or leave it out with data.exclude")
     if has_suffix(path, "arrow|feather"):
         raise Mistake(f"{path}: this is an Arrow file; save it with to_parquet(), and leave it out with data.exclude")
@@ -138,10 +119,10 @@ def _check_readable(path: Path, start: bytes) -> None:
 
 def classify(path: Path, reading: Reading, columns: set[str]) -> str:
     """One of "text", "documents" (rows of text), "examples", "tokens" and "empty". Adds the file's `columns`."""
-    if reading.token_dtype and path.suffix.lower() == ".bin":
-        return "tokens"
-    start = next(byte_blocks(path), b"")
-    if not start or TOKEN_FILE.match(start):
+    with path.open("rb") as file:
+        start = file.read(256)
+    is_bare_ids = reading.token_dtype and path.suffix.lower() == ".bin" and not start.startswith(LFS_POINTER)
+    if not start or is_bare_ids or TOKEN_FILE.match(start):
         return "tokens" if start else "empty"
     rows = reading.rows(path)
     if rows is None:
@@ -149,19 +130,20 @@ def classify(path: Path, reading: Reading, columns: set[str]) -> str:
     try:
         sample = [{key: bool(value) or value for key, value in row.items()} for _, row in islice(rows, SAMPLE_ROWS)]
     except Mistake as error:
-        if has_suffix(path, "json") and not any(f'"{layout[-1]}"'.encode() in start for layout in reading.layouts):
+        head = next(text_blocks(path, encoding=reading.encoding)) if has_suffix(path, "json") else ""
+        if head and not any(f'"{layout[-1]}"' in head for layout in reading.wanted):
             raise NotData(str(error), "metadata") from None  # such as a list of names, or settings with comments
         hint = "" if has_suffix(path, f"json|{TABLES}") else ". If this file is text, and not rows, name it *.md"
         raise Mistake(f"{error}{hint}") from None
     names = list(dict.fromkeys(key for row in sample for key in row))
-    if not layout_of(names, reading.layouts):
+    if not layout_of(names, reading.wanted):
         return _without_known_columns(path, names, len(sample), reading)
     columns.update(names)
     return "examples" if _are_examples(sample, names, reading) else "documents"
 
 
 def _are_examples(sample: list[Row], names: list[str], reading: Reading) -> bool:
-    rows = [filled(row) for row in sample]
+    rows = [layouts.filled(row) for row in sample]
     has_text = any(reading.text_field in row or "token_ids" in row for row in rows)
     if reading.fields and layout_of(names, [reading.fields]):
         return True
@@ -174,7 +156,7 @@ def _without_known_columns(path: Path, names: list[str], rows: int, reading: Rea
     """One small JSON object is metadata. More may be the very data that the user means, so it is never left out."""
     if not names:
         return "empty"
-    found = "" if reading.is_private else f" (found {quoted(names)})"  # without a header, these are a row
+    found = "" if reading.is_private else f" (found {layouts.quoted(names)})"  # without a header, these are a row
     expected = " and ".join(reading.fields) or f'a "{reading.text_field}" field, or {KNOWN}'
     problem = f"{path}: expected {expected}{found}; data.text_field names a column of text, and {HINT}"
     is_one_object = rows == 1 and path.stat().st_size < 2**20 and not has_suffix(path, TABLES)
@@ -185,22 +167,23 @@ def _without_known_columns(path: Path, names: list[str], rows: int, reading: Rea
 
 def survey(sources: Sequence[str], reading: Reading) -> Survey:
     """The files of `sources` that are to be read, which are all of one kind."""
-    sources = as_list(sources)
+    sources = files.as_list(sources)
     named = {absolute(source) for source in sources}
-    origin = {path: source for source in reversed(sources) for path in find_files([source])}
+    origin = {path: source for source in reversed(sources) for path in files.find_files([source])}
     is_run = cache(_is_run)
     kinds: dict[Path, str] = {}
     skipped: dict[str, str] = {}
     columns: set[str] = set()
     problems = []  # of the files that may be the data, in a form that cannot be read
-    for path in find_files(sources, reading.exclude, skipped):
+    for path in files.find_files(sources, reading.exclude, skipped):
         if path not in named and _is_ours(path, origin[path], reading, is_run):
             skipped[str(path)] = "written by a run"
             continue
         try:
-            kinds[path] = "text" if reading.raw or origin[path] == STDLIB else classify(path, reading, columns)
+            is_text = reading.raw or origin[path] == files.STDLIB
+            kinds[path] = "text" if is_text else classify(path, reading, columns)
         except NotData as problem:
-            if path in named or (has_suffix(path, TABLES) and problem.reason != "metadata"):
+            if problem.reason != "metadata" and (path in named or has_suffix(path, TABLES)):
                 raise
             skipped[str(path)] = problem.reason
             problems += [(path.stat().st_size, str(problem))] if problem.reason != "not text" else []
@@ -222,13 +205,13 @@ def _asides(kinds: dict[Path, str], named: set[Path], origin: dict[Path, str], r
     asked_for = "examples" if reading.fields else "tokens" if reading.token_dtype else None
     good_sources = {origin[path] for path in kinds if kinds[path] == asked_for}
     for path in (path for path in kinds if kinds[path] == "text"):
-        is_card = CARD.fullmatch(path.name)
+        is_card = bool(CARD.fullmatch(path.name))
         if path in named:
-            is_aside = is_card and present & {"examples", "tokens"}  # as the shell's data/* names it
+            is_aside = is_card and not present.isdisjoint(["examples", "tokens"])  # as the shell's data/* names it
         elif present - {"text", "empty"}:
             is_aside = is_card or has_suffix(path, "ya?ml|toml|cff|bib|md5|sha256")
         else:  # among plain texts a README is one more, unless it says that it is a data set's
-            is_aside = is_card and len(kinds) > 1 and HUB_CARD.match(next(byte_blocks(path), b""))
+            is_aside = is_card and len(kinds) > 1 and bool(HUB_CARD.match(next(byte_blocks(path), b"")))
         if is_aside:
             asides[path] = "cards, licences and settings"
         elif origin[path] in good_sources and path not in named:

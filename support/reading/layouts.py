@@ -95,19 +95,19 @@ def quoted(names: Iterable[str]) -> str:
     return ", ".join(f'"{name[:30]}"' for name in list(names)[:10]) or "none"
 
 
-def text_of(row: dict[str, Any], key: str) -> str:
+def text_of(row: Row, key: str) -> str:
     """A field as text, which a number is too, since a CSV cannot tell them apart."""
     value = row.get(key)
     if is_empty(value):
         return ""
     if type(value) not in (str, int, float):
         raise Mistake(f'"{key}" must be text')
-    if re.search("[\ud800-\udfff]", str(value)):
+    if not str(value).isascii() and re.search("[\ud800-\udfff]", str(value)):
         raise Mistake(f'"{key}" holds half of a surrogate pair, which is not a character')
     return str(value)
 
 
-def list_of(row: dict[str, Any], key: str) -> list[Any]:
+def list_of(row: Row, key: str) -> list[Any]:
     """A field as a list, which a CSV cell holds as JSON."""
     value = row.get(key)
     if is_empty(value):

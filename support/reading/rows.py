@@ -4,6 +4,7 @@ import csv
 import json
 import re
 from collections.abc import Callable, Iterator
+from functools import lru_cache
 from itertools import chain, islice, pairwise
 from pathlib import Path
 from typing import Any
@@ -19,10 +20,10 @@ BETWEEN_ROWS = re.compile(r"[\s\ufeff,\[\]]*")
 Rows = Iterator[tuple[str, dict[str, Any]]]  # ("file:line", the row there)
 
 
-def speller(known: list[str]) -> Callable[[str], str]:
+def speller(known: list[str]) -> Callable[[str], Any]:
     """A known column is known in any case, and with spaces around it."""
     spellings = {name.strip().lower(): name for name in reversed(known)}
-    return lambda name: name if name in known else spellings.get(name.strip().lower(), name)
+    return lru_cache(1024)(lambda name: name if name in known else spellings.get(name.strip().lower(), name))
 
 
 def _header(names: list[str], known: list[str], path: Path) -> list[str]:
