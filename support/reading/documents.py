@@ -10,7 +10,7 @@ import numpy as np
 
 from support.reading.files import BLOCK, HELP_TOPICS, Progress, text_blocks
 from support.reading.kinds import Reading, read_rows, survey
-from support.reading.layouts import MASKS, WEIGHTS, LeftOut, Row, filled, interpret, list_of, text_of
+from support.reading.layouts import MASKS, WEIGHTS, LeftOut, Row, filled, interpret, list_of, quoted, text_of
 from support.reading.rows import Rows
 from support.reading.tally import Report
 from support.running.messages import Mistake, as_mistake
@@ -46,7 +46,12 @@ def read_documents(
 
 
 def _row_documents(rows: Rows, text_field: str, report: Report) -> Parts:
+    problem: str | None = ""  # until some row has the field
     for where, row in rows:
+        if text_field in row or "token_ids" in row:
+            problem = None
+        elif problem == "" and row:
+            problem = f'{where}: no "{text_field}" field (found {quoted(row)}); set data.text_field'
         try:
             content = _document(filled(row), text_field, report)
         except Mistake as error:
@@ -55,6 +60,8 @@ def _row_documents(rows: Rows, text_field: str, report: Report) -> Parts:
             yield where, content, True
         else:
             report.left_out[f'without "{text_field}"' if row else "empty, or a repeated header"] += 1
+    if problem:
+        raise Mistake(problem)
 
 
 def _document(row: Row, text_field: str, report: Report) -> str | np.ndarray:

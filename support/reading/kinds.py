@@ -29,7 +29,7 @@ CARD = re.compile(r"(readme|licen[cs]e|citation|changelog|notice|copying|data(se
 HUB_CARD = re.compile(rb"---\s(.*\n)*?(dataset_info|configs|task_categories|size_categories|pretty_name|license):")
 RUN_FILES = re.compile(
     r"config.*\.(toml|partial)|metrics\..*|checkpoints|best|(model|adapter)(_after.*)?|tensorboard|wandb(_id)?"
-    r"|[0-9a-f]{16}[-.].*"  # the token cache
+    r"|private_data\.json|[0-9a-f]{16}[-.].*"  # the last are the token cache's
 )
 
 # How a file opens -> (what start-up calls such files, the advice for one).
