@@ -167,6 +167,8 @@ def hostile_pickle(folder):
         (lambda f: edit_json(f / "config.json", rope_scaling={"type": "linear", "factor": 0}), "cannot be right"),
         (change_tensors(lambda t: t["model.norm.weight"][5:6].fill_(torch.nan)), "norm.weight .* not finite"),
         (change_tensors(lambda t: t["lm_head.weight"][5, 5:6].fill_(-torch.inf)), "lm_head.weight .* not finite"),
+        (lambda f: edit_json(f / "config.json", intermediate_size=2**62), "no machine could hold"),
+        (lambda f: edit_json(f / "config.json", head_dim=2**62), "no machine could hold"),
         (lambda f: edit_json(f / "config.json", flatllama_version=99), "newer flatllama"),
         (hostile_pickle, "more than tensors"),
     ],

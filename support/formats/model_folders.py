@@ -63,10 +63,8 @@ class Weights:
             else:
                 say(f"note: {self.folder}: {HEAD} differs from the embedding, so they are untied, as in transformers")
                 self.config = replace(self.config, tie_embeddings=False)
-        try:
+        with as_mistake(self.folder):
             model = skeleton(self.config, torch.float32, torch.float32, "bitnet" if self.is_bitnet else "none")
-        except (RuntimeError, TypeError) as error:  # torch's, for sizes that overflow
-            raise Mistake(f"{self.folder}: the sizes in its config cannot be right: {error!s:.80}") from None
         tensors = {name: self._take(name, parameter.shape) for name, parameter in model.named_parameters()}
         if self.tensors:
             raise Mistake(f"{self.folder}: the tensor {next(iter(self.tensors))} is unexpected")
@@ -151,8 +149,13 @@ def _has_tokenizer(folder: Path) -> bool:
 
 def skeleton(config: ModelConfig, stored: torch.dtype, computed: torch.dtype, mode: str, **options: Any) -> Model:
     """A model with its shapes and dtypes, and no memory yet. `mode` and `options` are for `quant.convert`."""
-    with torch.device("meta"):
-        model = build(config, computed).to(stored)
+    try:
+        with torch.device("meta"):
+            model = build(config, computed).to(stored)
+    except (RuntimeError, TypeError) as error:
+        if "overflow" not in str(error).lower():
+            raise
+        raise Mistake(f"no machine could hold a model with {config.describe()}; check its sizes") from None
     for name, _ in model.named_buffers():
         raise Mistake(
             f"model.py has the buffer {name}, but only parameters are initialised, saved and loaded, so it would "
