@@ -33,12 +33,11 @@ def alone(work: Callable[..., object], *arguments: Any) -> list[str]:
 
 
 def late_batch(path: Path) -> None:
-    from data import batch_indices
-    from support.reading.corpus import load_corpus
+    from data import load_corpus, step_rows
     from tokenizer import load_tokenizer
 
     corpus = load_corpus([str(path)], load_tokenizer("bytes"), 2048, cache_dir=str(path.parent / "cache"))
-    corpus.batch(batch_indices(len(corpus), step=10**9, batch_size=16, seed=0))
+    corpus.batch(step_rows(corpus, step=10**9, batch_size=16, seed=0))
 
 
 def corpus(folder: Path) -> None:

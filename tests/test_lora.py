@@ -89,11 +89,11 @@ def test_from_pefts_adapter_the_losses_match_peft(tmp_path, data, settings):
     )
     for step in range(1, 7):
         batch = train.get_batch(ready, step)
-        inputs, targets = map(torch.from_numpy, ready.train_data.batch(batch.parts[0]))
+        inputs, targets = map(torch.from_numpy, ready.plan.train.batch(batch.parts[0]))
         (loss := F.cross_entropy(theirs(input_ids=inputs).logits.flatten(0, 1), targets.flatten())).backward()
         optimizer.step()
         optimizer.zero_grad()
-        assert train.ordinary_step(ready, batch)["loss"] == pytest.approx(loss.item(), abs=1e-4)
+        assert train.take_step(ready, batch)["loss"] == pytest.approx(loss.item(), abs=1e-4)
 
 
 @pytest.mark.parametrize(
