@@ -41,7 +41,7 @@ def our_model(name: str, dtype: str) -> Any:
     quant = "int8" if dtype == "int8" else "none"
     if name != "8b":
         return load_model(name, "bf16", quant=quant)[0]
-    model = skeleton(PRESETS["llama3-8b"], torch.bfloat16, torch.bfloat16, quant, device=DEVICE).requires_grad_(False)
+    model = skeleton(PRESETS["llama3-8b"], torch.bfloat16, torch.bfloat16, quant).requires_grad_(False)
     fill(model.to_empty(device=DEVICE), partial(initial_weight, model, seed=0, device=DEVICE))
     return model
 
