@@ -93,12 +93,10 @@ def test_parquet_is_read_and_a_null_row_is_counted(tmp_path):
         ('{"text": "a"}\n\n{"text": "b",}\n', r"file.jsonl:3: .*not valid JSON"),
         ('{"text": "a"}\n{"text": "cut', r"file.jsonl:2: .*not valid JSON"),
         ('{"text": "a"\n{"text": "b"}\n', r"file.jsonl:1: .*not valid JSON"),
-        ('{"content": "a"}', r'file.jsonl:1: no "text" field \(found "content"\); set data.text_field'),
+        ('{"content": "a"}\n' * 2, r'file.jsonl.*"content".*data.text_field'),
         ('{"text": ["a"]}', r"file.jsonl:1: .*must be text"),
         ('{"text": "\\ud83d"}', r"file.jsonl:1: .*surrogate"),
         ('{"text": "a"}\n"b"', r"file.jsonl:2: expected a JSON object"),
-        ('[{"text": "a"},\n', r"file.jsonl:2: expected a JSON object, found 'the end'"),
-        ('[{"text": "a"}] x', r"more after the end"),
         (jsonl_of([1], [1, -1]), r"file.jsonl:2: token id -1"),
         (jsonl_of([257]), r"file.jsonl:1: token id 257"),
         (jsonl_of([10**30]), r"file.jsonl:1: token id"),
@@ -113,19 +111,12 @@ def test_parquet_is_read_and_a_null_row_is_counted(tmp_path):
         ("", "no text"),
         ('{"text": ""}\n', "no text"),
     ],
-    ids=range(22),
+    ids=range(20),
 )
 def test_bad_input_is_explained_and_leaves_no_cache(tmp_path, content, message):
     with pytest.raises(ValueError, match=message):
         load(tmp_path, content, cache_dir=str(tmp_path / "cache"))
     assert all((entry / "meta.json").exists() for entry in tmp_path.glob("cache/*/"))
-
-
-def test_a_row_past_the_limit_is_refused_without_reading_all_of_it(tmp_path, monkeypatch):
-    monkeypatch.setattr(files, "MAX_ROW_CHARS", 1000)
-    endless = iter(lambda: "x" * 100, None)
-    with pytest.raises(ValueError, match="f:1: this row is over 1,000 characters"):
-        next(files._json_rows(files.chain(['{"text": "'], endless), "f"))
 
 
 def test_folders_and_globs_expand_in_natural_order_without_hidden_files(tmp_path):

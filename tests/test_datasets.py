@@ -213,6 +213,7 @@ def test_a_file_of_data_val_leaves_the_folder_of_data_train(start, more):
     [
         ("data.txt", "test.txt validation-00001-of-00002.txt", "set"),
         ("wiki.train.raw", "wiki.test.raw wiki.valid.raw", "set/*"),
+        ("all.jsonl", "test/a.jsonl test_set.jsonl", "set"),
         ("train/a.txt", "val/a.txt", "set"),
         ("driving_test.txt latest.txt dev/notes.txt test_a.py", "", "set"),
         ("train.py test.py", "", "set"),
@@ -221,7 +222,8 @@ def test_a_file_of_data_val_leaves_the_folder_of_data_train(start, more):
     ],
 )
 def test_a_split_in_a_folder_is_trained_on_only_if_it_is_named(start, used, splits, source):
-    files = {f"set/{name}": prose(200, name) for name in f"{used} {splits}".split()}
+    names = f"{used} {splits}".split()
+    files = {f"set/{name}": lines([{"text": prose(200, name)}]) if "json" in name else prose(200, name) for name in names}
     assert set(file_digests(start(files, "--data.train", source)[0])) == {str(Path("set", n).absolute()) for n in used.split()}
     assert len(file_digests(start({}, "--data.train", *files)[0])) == len(files)
 

@@ -20,18 +20,16 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, BinaryIO, TextIO
+from typing import Any, BinaryIO, TextIO
 
 import numpy as np
 from filelock import FileLock
 
 from support.reading.files import absolute
+from support.reading.kinds import Reading
 from support.reading.tally import Report
 from support.running.messages import writing
 from tokenizer import Tokenizer
-
-if TYPE_CHECKING:
-    from support.reading.kinds import Reading
 
 VERSION = 3
 
@@ -47,7 +45,7 @@ class Request:
     files: list[Path]  # the chosen ones among them
     tokenizer: Tokenizer
     seq_len: int
-    reading: "Reading"
+    reading: Reading
     cache_dir: str | None  # None: nothing may reach the disk
     allow_lossy: bool = True
 
@@ -55,27 +53,27 @@ class Request:
 class Writer:
     """Appends ids to one file, and to its index where each document or sequence starts and ends, and its hash."""
 
-    def __init__(self, create: Create, report: Report, name: str) -> None:
-        self.tokens = create(name)
+    def __init__(self, create: Create, report: Report, name: str, keeps_ids: bool = True) -> None:
+        self.tokens = create(name) if keeps_ids else None
         self.index = create(f"{name}.index")
         self.counts = getattr(report, name)
         self.digests = report.digests
         self.hash_of_all = hashlib.sha256()
-        self.hash = hashlib.sha256()
-        self.start = self.end = 0
+        self.start = self.end = self.crc = self.adler = 0
 
     def add(self, file: str, ids: np.ndarray, own: np.ndarray, closes: bool = True) -> None:
         """`own` is the part of `ids` by which a copy is known. A long document comes in parts, until one `closes`."""
-        self.tokens.write(ids.data)
+        if self.tokens:
+            self.tokens.write(ids.data)
         self.hash_of_all.update(ids.data)
-        self.hash.update(own.data)
         self.digests[file] = zlib.crc32(ids.data, self.digests.get(file, 0))
+        self.crc, self.adler = zlib.crc32(own.data, self.crc), zlib.adler32(own.data, self.adler)  # 64 quick bits
         self.end += ids.size
         if closes:
-            self.index.write(struct.pack("<qq8s", self.start, self.end, self.hash.digest()))
+            self.index.write(struct.pack("<qqII", self.start, self.end, self.crc, self.adler))
             self.counts[file] += 1
             self.start = self.end
-            self.hash = hashlib.sha256()
+            self.crc = self.adler = 0
 
 
 def cached(request: Request, recipe: list[Any], write: Write) -> tuple[Report, dict[str, np.ndarray]]:

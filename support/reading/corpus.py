@@ -10,7 +10,7 @@ import numpy as np
 
 from data import Corpus, load_corpus  # noqa: F401
 from support.reading.cache import Create, Request, Writer, cached
-from support.reading.documents import read_documents
+from support.reading.documents import Content, read_documents
 from support.reading.files import BLOCK
 from support.reading.tally import Report
 from support.reading.tokenizing import WORKERS, check_ids, check_lossless, id_type, in_order, with_progress
@@ -21,7 +21,7 @@ from tokenizer import Tokenizer
 class Part(NamedTuple):
     file: str
     where: str
-    content: str | bytes | np.ndarray  # a document, or a part of a long one: text, raw bytes, or ids that came ready-made
+    content: Content  # a document, or a part of a long one: text, raw bytes, or ids that came ready-made
     opens: bool
     closes: bool
 

@@ -15,9 +15,9 @@ from data import Corpus, Data, Examples, Mixture, has_examples, parts_of
 from support.reading.cache import Request, cache_root, drop_older
 from support.reading.corpus import load_text
 from support.reading.examples import TOO_LONG, load_examples
-from support.reading.files import absolute, as_list, find_files, is_excluded
+from support.reading.files import absolute, as_list, has_suffix, is_excluded
 from support.reading.hold_out import FRACTION, Part, divide, hashes_of, split_at_end, without_repeats
-from support.reading.kinds import Reading, Survey, survey
+from support.reading.kinds import TABLES, Reading, Survey, survey
 from support.reading.layouts import LAYOUTS, WEAK_LAYOUTS, layout_of
 from support.reading.token_files import load_token_files
 from support.running.messages import Mistake
@@ -39,7 +39,6 @@ def load_data(config: "Config", tokenizer: Tokenizer, context: int) -> tuple[Dat
     """The training and the validation set. This settles data.seq_len, at no more than the model's `context`."""
     settings = config.data
     reading = _reading(config)
-    shape, context = context, getattr(context, 'max_seq_len', context)
     train_groups = _survey([[source] for source in settings.train] if settings.weights else [settings.train], reading)
     val_groups = _survey_validation(settings.val, reading)
     if reading.is_private and any(found.kind != "examples" for _, found in train_groups + val_groups):
@@ -79,8 +78,6 @@ def load_data(config: "Config", tokenizer: Tokenizer, context: int) -> tuple[Dat
         train, held = divide(train, barred, fraction, least=config.train.batch_size)
 
     data = _mix(settings.train, train, settings.weights) if settings.weights else train[0]
-    if shape is not context and settings.pack is None and has_examples(data):
-        settings.pack = shape.arch == 'llama' and not reading.is_private
     _check_size(config, train_groups, train, data)
     if settings.val:
         return data, _mix([sources[0] for sources, _ in val_groups], val) if val[1:] else val[0]
@@ -100,7 +97,8 @@ def open_text(
     sources: Sequence[str], tokenizer: Tokenizer, seq_len: int, text_field: str | None, cache_dir: str, encoding: str
 ) -> Corpus:
     reading = Reading(text_field=text_field or "text", encoding=encoding, raw=text_field is None)
-    corpus = load_text(Request(as_list(sources), find_files(sources), tokenizer, seq_len, reading, cache_dir))
+    ((names, found),) = _survey([as_list(sources)], reading)
+    corpus = load_text(Request(names, found.files, tokenizer, seq_len, reading, cache_dir))
     drop_superseded(corpus)
     return corpus
 
@@ -180,16 +178,18 @@ def _set_aside(group: Group, val_groups: list[Group]) -> Group:
 
 
 def _splits(sources: list[str], files: list[Path]) -> list[Path]:
-    """The files like test.jsonl, and those like wiki.valid.raw or val/1.txt that lie beside a `train`."""
+    """The files like test.txt or val/1.csv, and those like wiki.valid.raw that have a twin with `train`."""
     paths = {str(file).lower(): file for file in files}
     named = [str(absolute(source)).lower() for source in sources]
     before_train = {path[: match.start()] for path in paths for match in re.finditer("train", path)}
     shared = len(os.path.commonprefix(list(paths)).rpartition("/")[0])
 
     def is_split(path: str, match: re.Match[str]) -> bool:
-        is_whole_name = bool(re.fullmatch(rf"{match[0]}([-_\d]|of)*(\..*)?", os.path.basename(path)))
+        is_file = re.fullmatch(rf"{match[0]}([-_\d]|of|set|data)*(\..*)?", os.path.basename(path))
+        is_folder = f"/{match[0]}/" in path[shared:] and has_suffix(Path(path), TABLES)
         is_named = any(source.startswith(path[: match.end()]) for source in named)
-        return not is_named and not path.endswith(".py") and (is_whole_name or path[: match.start()] in before_train)
+        looks_so = bool(is_file or is_folder or path[: match.start()] in before_train)
+        return looks_so and not is_named and not path.endswith(".py")
 
     splits = [file for path, file in paths.items() if any(is_split(path, m) for m in SPLIT.finditer(path, shared))]
     return splits if len(splits) < len(files) else []
@@ -252,6 +252,5 @@ def _check_size(config: "Config", groups: list[Group], parts: list[Part], train:
         )
 
 
-from support.reading.report import describe_data as describe  # noqa
 
 check_encoding = check_reading = lambda *_: None

@@ -15,11 +15,10 @@ from functools import partial
 import numpy as np
 
 from data import IGNORE, Examples
-from support.reading import layouts
 from support.reading.cache import Create, Request, Writer, cached
 from support.reading.chat import Refused, template_of
 from support.reading.files import BLOCK
-from support.reading.layouts import LeftOut, Row, interpret
+from support.reading.layouts import LeftOut, Row, check_turn_keys, interpret
 from support.reading.tally import Report
 from support.reading.tokenizing import WORKERS, check_lossless, in_order, with_progress
 from support.running.messages import Mistake, as_mistake
@@ -97,7 +96,7 @@ def _tokens(request: Request, row: Row, unused: list[str], texts: list[str]) -> 
     tokenizer = request.tokenizer
     meaning = interpret(row, request.reading.fields, "text", unused)
     if isinstance(meaning, list):
-        unused += getattr(layouts, "check_turn_keys", lambda *_: [])(meaning, template_of(tokenizer))
+        unused += check_turn_keys(meaning, template_of(tokenizer))
         try:
             ids, spoken = tokenizer.encode_chat(meaning)
         except Refused as error:

@@ -13,7 +13,7 @@ Read = Callable[[int, int, int], np.ndarray]  # (a piece's number, start, stop) 
 @dataclass(frozen=True, eq=False)
 class Joined:
     read: Read
-    bounds: np.ndarray  # where each piece starts, and the last one ends
+    bounds: list[int]  # where each piece starts, and the last one ends
     span: range  # what is left after slicing
 
     def __len__(self) -> int:
@@ -35,7 +35,7 @@ class Joined:
 
 
 def join(read: Read, lengths: Any) -> Any:
-    bounds = np.cumsum(np.append(0, lengths))
+    bounds = np.cumsum(np.append(0, lengths)).tolist()
     return Joined(read, bounds, range(bounds[-1]))
 
 

@@ -3,11 +3,9 @@
 The ids are used as they are, and are read where they lie. The cache keeps only the result of checking them.
 """
 
-import hashlib
 import os
 import struct
 import weakref
-import zlib
 from functools import partial
 from pathlib import Path
 from tokenize import TokenError
@@ -16,7 +14,7 @@ from typing import BinaryIO
 import numpy as np
 
 from data import Corpus
-from support.reading.cache import Create, Request, cached
+from support.reading.cache import Create, Request, Writer, cached
 from support.reading.joined import join
 from support.reading.tally import Report
 from support.reading.tokenizing import check_ids, id_type, with_progress
@@ -95,32 +93,15 @@ def load_token_files(request: Request) -> Corpus:
 
 def _check(request: Request, shards: list[Shard], create: Create, report: Report) -> None:
     """Read every id once, so that a bad one stops the run now and not days into it. A shard counts as a document."""
-    index = create("documents.index")
-    digest = hashlib.sha256()
-    end = 0
+    writer = Writer(create, report, "documents", keeps_ids=False)
     for shard, (path, progress) in zip(shards, with_progress(request.files), strict=True):
-        checksum = 0
         for start in range(0, shard.length, CHUNK):
             ids = shard.read(start, min(start + CHUNK, shard.length))
             check_ids(ids, request.tokenizer.vocab_size, path)
             is_bare_uint16 = shard.offset == 0 and shard.dtype.itemsize == 2
             if is_bare_uint16 and len(ids) >= 64 and ids[1::2].max() <= 1 < ids[::2].max():
                 raise Mistake(f"{path}: every second id is 0 or 1, so these are uint32; set data.token_dtype")
-            content = ids.astype(id_type(request.tokenizer)).data
-            digest.update(content)
-            checksum = zlib.crc32(content, checksum)
+            ids = ids.astype(id_type(request.tokenizer))
+            writer.add(str(path), ids, ids, closes=start + CHUNK >= shard.length)
             progress(start * shard.dtype.itemsize)
-        if shard.length:
-            index.write(struct.pack("<qqII", end, end + shard.length, checksum, shard.length % 2**32))
-            report.documents[str(path)] = 1
-            report.digests[str(path)] = checksum
-            end += shard.length
-    report.fingerprint = digest.hexdigest()[:32]
-
-
-def open_shard(path, token_dtype=None):
-    try:
-        return Shard(path, token_dtype)
-    except Mistake as error:
-        if "one dimension" not in str(error):
-            raise
+    report.fingerprint = writer.hash_of_all.hexdigest()[:32]

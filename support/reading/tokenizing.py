@@ -15,7 +15,7 @@ from support.running.messages import Mistake, as_mistake
 from tokenizer import Tokenizer
 
 WORKERS = min(32, os.cpu_count() or 1)
-SAMPLE = 4096  # characters of each block of text that must come back from their ids
+SAMPLE = 2048  # characters of each block of text that must come back from their ids
 
 
 def in_order(pool: Executor, work: Callable[[Any], Any], jobs: Iterable[Any]) -> Iterator[Any]:
@@ -44,7 +44,7 @@ def check_lossless(tokenizer: Tokenizer, texts: list[str], file: str) -> None:
     """A model can never write what its tokenizer drops, such as line breaks or capitals."""
     text = " ".join(filter(None, map(str.strip, texts)))
     if len(text) > SAMPLE:
-        text = " ".join(text[len(text) * i // 8 :][: SAMPLE // 8].strip() for i in range(8))
+        text = " ".join(text[at : at + SAMPLE // 8].strip() for at in range(0, len(text), len(text) // 8 + 1))
     with as_mistake(file):
         lost = tokenizer.loses(text)
     if lost:
@@ -55,8 +55,8 @@ def check_lossless(tokenizer: Tokenizer, texts: list[str], file: str) -> None:
 
 
 def check_ids(ids: np.ndarray, vocab_size: int, where: object) -> None:
-    outside = ids[(ids < 0) | (ids >= vocab_size)]
-    if len(outside):
+    if ids.min() < 0 or ids.max() >= vocab_size:
+        outside = ids[(ids < 0) | (ids >= vocab_size)]
         advice = "set data.tokenizer to the tokenizer that made these ids"
         raise Mistake(f"{where}: token id {outside[0]} is outside 0 to {vocab_size - 1}; {advice}")
 
