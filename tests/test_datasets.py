@@ -125,7 +125,10 @@ def test_each_file_holds_out_its_last_rows_whole(start, kind):
 def test_one_text_holds_out_exactly_its_end_and_only_the_automatic_share_is_capped(start, flags, held):
     text = prose(99_999)
     train, val, _ = start({"a.txt": text}, "--data.train", "a.txt", *flags, seq_len=1)
-    assert (np.asarray(train.stream)[1:].tolist(), text_of(val)) == ([*text[: 1 - held].encode()], text[1 - held :] + "|")
+    assert (np.asarray(train.stream)[1:].tolist(), text_of(val)) == (
+        [*text[: 1 - held].encode()],
+        text[1 - held :] + "|",
+    )
 
 
 def test_each_of_several_texts_gives_a_stretch_and_keeps_its_ending(start):
@@ -181,14 +184,18 @@ def test_a_file_of_all_rows_brings_no_held_out_row_into_training(start, kind, fl
 
 
 def test_a_row_that_is_repeated_to_be_learnt_stays_in_training(start):
-    train, val, _ = start({"a.jsonl": lines(map(KINDS["examples"], [*range(96), *[99] * 4]))}, "--data.train", "a.jsonl")
+    train, val, _ = start(
+        {"a.jsonl": lines(map(KINDS["examples"], [*range(96), *[99] * 4]))}, "--data.train", "a.jsonl"
+    )
     assert (numbers(train), numbers(val)) == ([*range(95), *[99] * 4], [95])
 
 
 @pytest.mark.parametrize("suffix", ["txt", "bin"])
 def test_a_copy_of_a_file_or_a_file_of_all_text_does_not_bring_it_into_training(start, suffix):
     def load(files, *flags):
-        saved = {f"{name}.{suffix}": text.encode("utf-16-le" if suffix == "bin" else "ascii") for name, text in files.items()}
+        saved = {
+            f"{name}.{suffix}": text.encode("utf-16-le" if suffix == "bin" else "ascii") for name, text in files.items()
+        }
         train, val, said = start(saved, *flags, *["--data.token_dtype=uint16"] * (suffix == "bin"))
         return text_of(train), text_of(val), said
 
@@ -223,13 +230,19 @@ def test_a_file_of_data_val_leaves_the_folder_of_data_train(start, more):
 )
 def test_a_split_in_a_folder_is_trained_on_only_if_it_is_named(start, used, splits, source):
     names = f"{used} {splits}".split()
-    files = {f"set/{name}": lines([{"text": prose(200, name)}]) if "json" in name else prose(200, name) for name in names}
-    assert set(file_digests(start(files, "--data.train", source)[0])) == {str(Path("set", n).absolute()) for n in used.split()}
+    files = {
+        f"set/{name}": lines([{"text": prose(200, name)}]) if "json" in name else prose(200, name) for name in names
+    }
+    assert set(file_digests(start(files, "--data.train", source)[0])) == {
+        str(Path("set", n).absolute()) for n in used.split()
+    }
     assert len(file_digests(start({}, "--data.train", *files)[0])) == len(files)
 
 
 def test_a_test_split_without_answers_stops_nothing(start):
-    assert len(start({"set/train.jsonl": chat(20), "set/test.jsonl": chat(5, completion="")}, "--data.train=set")[0]) == 19
+    assert (
+        len(start({"set/train.jsonl": chat(20), "set/test.jsonl": chat(5, completion="")}, "--data.train=set")[0]) == 19
+    )
 
 
 # The length.
@@ -320,3 +333,18 @@ def test_a_cache_that_cannot_be_written_is_still_read(start, monkeypatch):
     assert start({}, "--data.train", "a.jsonl")[0].fingerprint == first.fingerprint
     with pytest.raises(OSError, match="data.cache_dir"):
         start({}, "--data.train", "b.jsonl")
+
+
+@pytest.mark.parametrize("seed", range(25))
+def test_any_files_divide_without_overlap_or_loss(start, seed):
+    rng = random.Random(seed)
+    kinds = rng.choice([["examples"], ["documents"], ["documents", "ready-made"]])
+    rows = [KINDS[rng.choice(kinds)](i) for i in range(60)]
+    sizes = [20, 40] if kinds[1:] else [2, 9, 40]  # a file of one document is cut, as a text is
+    files = {f"{i}.jsonl": lines(rng.choices(rows, k=rng.choice(sizes))) for i in range(rng.randint(1, 4))}
+    flags = ["--data.train", *files, "--train.batch_size=1", *rng.choice([[], ["--data.weights", *"1" * len(files)]])]
+    train, val, _ = start(files, *flags, f"--data.val_fraction={rng.choice(['auto', 0.3, 0.99])}")
+    everything = start({}, *flags, "--data.val_fraction=0")[0]
+    held = numbers(val) if len(val) else []
+    assert sorted([*set(numbers(train)), *held]) == sorted(set(numbers(everything)))
+    assert train.count(range(len(train)))[1] == len(text_of(train))

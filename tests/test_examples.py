@@ -170,7 +170,9 @@ def test_examples_are_tokenized_once_and_keep_the_fingerprints_of_stored_runs(tm
     (tmp_path / "rows.jsonl").write_text(jsonl({"prompt": prompt, "completion": answer} for prompt, answer in pairs))
     rows = [expected(*pair) for pair in pairs]
     for length in (200, 99):
-        _, *parts = load_for_run(tmp_path, "--data.hold_out=end", "--data.val_fraction=0.25", f"--data.seq_len={length}")
+        _, *parts = load_for_run(
+            tmp_path, "--data.hold_out=end", "--data.val_fraction=0.25", f"--data.seq_len={length}"
+        )
         for part, wanted in zip(parts, (rows[:30], rows[30:]), strict=True):
             content = b"".join(np.array(row, np.int32).tobytes() for row in wanted)
             assert as_lists(part) == wanted and part.fingerprint == hashlib.sha256(content).hexdigest()[:32]

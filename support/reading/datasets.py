@@ -3,7 +3,7 @@
 import codecs
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from data import Corpus, Data, Examples, Mixture, has_examples, parts_of
+from data import Corpus, Data, Mixture, has_examples, parts_of
 from support.reading.cache import Request, cache_root, drop_older
 from support.reading.corpus import load_text
 from support.reading.examples import TOO_LONG, load_examples
@@ -31,6 +31,11 @@ PRIVATE_LENGTH = 2048  # under privacy, where it must not follow the rows
 MOST_CUT = 0.05  # the share of examples that may lose their end to a length that nobody typed
 MOST_SCORED_ALONE = 10  # entries of data.val
 SPLIT = re.compile(r"(?<![a-z])(test|val|valid|validation|dev|eval)(?![a-z])")
+LOADERS: dict[str, Callable[[Request], Part]] = {
+    "text": load_text,
+    "tokens": load_token_files,
+    "examples": load_examples,
+}
 
 Group = tuple[list[str], Survey]  # some sources, and their files
 
@@ -84,7 +89,9 @@ def load_data(config: "Config", tokenizer: Tokenizer, context: int) -> tuple[Dat
     return data, _mix(settings.train, held, settings.weights) if settings.weights else held[0]
 
 
-def open_data(sources: list[str], tokenizer: Tokenizer, seq_len: int, reading: Reading, cache_dir: str = "", found=None) -> Part:
+def open_data(
+    sources: list[str], tokenizer: Tokenizer, seq_len: int, reading: Reading, cache_dir: str = "", found=None
+) -> Part:
     """All of some files, to score. Nothing says whether examples are private, so they never reach the disk."""
     ((sources, found),) = _survey([as_list(sources)], reading)
     folder = None if found.kind == "examples" else cache_dir
@@ -196,8 +203,7 @@ def _splits(sources: list[str], files: list[Path]) -> list[Path]:
 
 
 def _load(request: Request, found: Survey) -> Part:
-    loaders = {"text": load_text, "tokens": load_token_files, "examples": load_examples}
-    data = loaders[found.kind](request)
+    data = LOADERS[found.kind](request)
     data.report.skipped = found.skipped
     # Text was told by the first rows of each file. Now that all rows are read, none may have been an example.
     layout = layout_of(data.report.unused, LAYOUTS + WEAK_LAYOUTS)
@@ -250,7 +256,6 @@ def _check_size(config: "Config", groups: list[Group], parts: list[Part], train:
             f"there is too little text for one batch: {train.token_count:,} training tokens, against "
             f"{batch_size} sequences of {config.data.seq_len}. Add text, or lower train.batch_size or data.seq_len"
         )
-
 
 
 check_encoding = check_reading = lambda *_: None

@@ -7,7 +7,6 @@ and the cache's index finds those copies by their hashes. Memory follows the siz
 import hashlib
 import math
 from bisect import bisect_left
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 from pathlib import Path
@@ -25,7 +24,6 @@ ENDING = 32  # the last tokens of each of several texts stay in training, or the
 MOST_COPIES = 3  # a row that is there more often is meant to be learnt, and is not held out
 MOST_SEARCHED = 2**26  # tokens of a text in which others are looked for
 CHUNK = 2**20
-NO_SPANS = np.empty((0, 2), np.int64)
 
 Part = Corpus | Examples
 
@@ -62,7 +60,8 @@ class Shelf:
         """The items at the end of each file, and their spans. Only a long document is cut in two."""
         sequence = self.part.seq_len if self.is_stream else 1
         has_few = len(self.files) <= FEW_FILES
-        items, spans = [], [NO_SPANS]
+        items: list[np.ndarray] = []
+        spans = [np.empty((0, 2), np.int64)]
         owed = 0.0  # a file that is too small to give its share passes it on
         for first, stop in self.files.values() if fraction else ():
             start, end = self.start_of(first), self.start_of(stop)
@@ -157,7 +156,7 @@ def _take(parts: list[Part], chosen: dict[Shelf, np.ndarray]) -> list[Part]:
     return list(taken.values())
 
 
-def without_repeats(examples: Examples) -> Examples:
+def without_repeats(examples: Any) -> Part:
     """The first of each example's copies."""
     firsts = np.sort(np.unique(hashes_of([examples]), return_index=True)[1])
     report = replace(examples.report, sequences={"": len(firsts)})
@@ -191,13 +190,13 @@ class Text(NamedTuple):
 
 def _texts(shelves: list[Shelf]) -> list[Text]:
     """The files that are one document, from the longest down."""
-
-    def of(shelf: Shelf) -> Iterator[Text]:
-        for file, (first, stop) in shelf.files.items():
-            if shelf.is_stream and stop - first == 1:
-                yield Text(Path(file).name, shelf, *shelf.index[first].tolist())
-
-    return sorted((text for shelf in shelves for text in of(shelf)), key=lambda text: text.start - text.end)
+    texts = [
+        Text(Path(file).name, shelf, *shelf.index[first].tolist())
+        for shelf in shelves
+        for file, (first, stop) in shelf.files.items()
+        if shelf.is_stream and stop - first == 1
+    ]
+    return sorted(texts, key=lambda text: text.start - text.end)
 
 
 def _search(text: Text, within: Text) -> tuple[int, int] | None:

@@ -78,7 +78,9 @@ def _first_example(examples: Examples, tokenizer: Tokenizer) -> str:
             shown += ("⟧" if was_trained else "⟦").encode()
             was_trained = not was_trained
         shown += names.get(token, tokenizer.pieces[token])
-    return f"{_counted(len(examples), 'example')}. The first, with its ⟦trained part⟧:\n{shown.decode(errors='replace')}⟧"
+    return (
+        f"{_counted(len(examples), 'example')}. The first, with its ⟦trained part⟧:\n{shown.decode(errors='replace')}⟧"
+    )
 
 
 def _extent(report: Report) -> str:

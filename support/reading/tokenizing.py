@@ -33,7 +33,7 @@ def with_progress(files: list[Path], is_private: bool = False) -> Iterator[tuple
     total = sum(file.stat().st_size for file in files)
     interval = 0.1 if sys.stderr.isatty() else 10  # spare a log file
     done = 0
-    style = {"desc": "tokenizing", "unit": "B", "unit_scale": True, "delay": 1, "mininterval": interval}
+    style: Any = {"desc": "tokenizing", "unit": "B", "unit_scale": True, "delay": 1, "mininterval": interval}
     with tqdm(total=total, disable=is_private, **style) as bar:
         for file in files:
             yield file, lambda read: bar.update(done + read - bar.n)  # noqa: B023
