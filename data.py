@@ -200,7 +200,6 @@ class Mixture:
 
     parts: dict[str, Corpus | Examples]  # by name
     weights: Sequence[float] = ()  # one for each part. A validation set of several entries has none
-    joined = None
 
     def __len__(self) -> int:
         return sum(map(len, self.parts.values()))

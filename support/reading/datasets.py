@@ -15,7 +15,7 @@ from data import Corpus, Data, Mixture, has_examples, parts_of
 from support.reading.cache import Request, cache_root, drop_older
 from support.reading.corpus import load_text
 from support.reading.examples import TOO_LONG, load_examples
-from support.reading.files import absolute, as_list, has_suffix, is_excluded
+from support.reading.files import absolute, as_list, find_files, has_suffix, is_excluded
 from support.reading.hold_out import FRACTION, Part, divide, hashes_of, split_at_end, without_repeats
 from support.reading.kinds import TABLES, Reading, Survey, survey
 from support.reading.layouts import LAYOUTS, WEAK_LAYOUTS, layout_of
@@ -89,9 +89,7 @@ def load_data(config: "Config", tokenizer: Tokenizer, context: int) -> tuple[Dat
     return data, _mix(settings.train, held, settings.weights) if settings.weights else held[0]
 
 
-def open_data(
-    sources: list[str], tokenizer: Tokenizer, seq_len: int, reading: Reading, cache_dir: str = "", found=None
-) -> Part:
+def open_data(sources: list[str], tokenizer: Tokenizer, seq_len: int, reading: Reading, cache_dir: str = "") -> Part:
     """All of some files, to score. Nothing says whether examples are private, so they never reach the disk."""
     ((sources, found),) = _survey([as_list(sources)], reading)
     folder = None if found.kind == "examples" else cache_dir
@@ -104,8 +102,7 @@ def open_text(
     sources: Sequence[str], tokenizer: Tokenizer, seq_len: int, text_field: str | None, cache_dir: str, encoding: str
 ) -> Corpus:
     reading = Reading(text_field=text_field or "text", encoding=encoding, raw=text_field is None)
-    ((names, found),) = _survey([as_list(sources)], reading)
-    corpus = load_text(Request(names, found.files, tokenizer, seq_len, reading, cache_dir))
+    corpus = load_text(Request(as_list(sources), find_files(sources), tokenizer, seq_len, reading, cache_dir))
     drop_superseded(corpus)
     return corpus
 
@@ -256,6 +253,3 @@ def _check_size(config: "Config", groups: list[Group], parts: list[Part], train:
             f"there is too little text for one batch: {train.token_count:,} training tokens, against "
             f"{batch_size} sequences of {config.data.seq_len}. Add text, or lower train.batch_size or data.seq_len"
         )
-
-
-check_encoding = check_reading = lambda *_: None
