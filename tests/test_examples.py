@@ -74,7 +74,8 @@ FILES = {name: jsonl(layout(*pair) for pair in PAIRS) for name, layout in LAYOUT
 
 @pytest.mark.parametrize("name", FILES)
 def test_every_layout_gives_the_same_tokens(tmp_path, name):
-    assert as_lists(load(tmp_path, FILES[name], "no_extension")) == [expected(*pair) for pair in PAIRS]
+    file = "titled.csv" if name == "excel" else "no_extension"  # without a suffix, the header must come first
+    assert as_lists(load(tmp_path, FILES[name], file)) == [expected(*pair) for pair in PAIRS]
 
 
 def test_any_two_columns_can_be_named_and_alpacas_input_joins_the_prompt(tmp_path):
@@ -135,7 +136,7 @@ def test_packing_gives_the_loss_and_gradient_of_the_examples_alone(tmp_path, dev
         {"data.pack": True, "train.micro_batch_size": 3},
         {"data.pack": False, "train.micro_batch_size": 1},
     ):
-        ready = set_up(data, settings | {"data.seq_len": 64, "train.compile": False}, train.World.find(device))
+        ready = set_up(data, settings | {"data.seq_len": 64, "train.compile": False}, train.World(torch.device(device)))
         ready.model.layers[0].register_forward_hook(lambda _m, _i, out: widths.append(len(out)))
         results.append([train.backward(ready, train.get_batch(ready, 1)), *(p.grad for p in ready.model.parameters())])
     torch.testing.assert_close(*results, atol=1e-5, rtol=1e-4)
@@ -159,7 +160,7 @@ def test_examples_of_any_length_and_number_share_one_compiled_block(tmp_path, mo
     ready = set_up(write_examples(tmp_path / "rows.jsonl"), settings)
     for step, rows in enumerate([[0, 1, 2], [3, 4, 5, 6, 7], [8, 9], [10, 11, 12, 13]]):
         with torch.compiler.set_stance("fail_on_recompile" if step else "default"):
-            assert train.choose_step(ready)(train.Batch(1, [rows], *ready.train_data.count(rows)))["loss"] > 0
+            assert train.take_step(ready, train.Batch(1, [rows], *ready.plan.train.count(rows)))
 
 
 @pytest.mark.parametrize("in_processes", [False, True])
