@@ -35,7 +35,7 @@ import sentencepiece
 import tiktoken
 import tokenizers
 from google.protobuf.unknown_fields import UnknownFieldSet
-from sentencepiece.sentencepiece_model_pb2 import ModelProto
+from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
 
 END_OF_TEXT = ("<|end_of_text|>", "<|endoftext|>", "</s>")
 TOKEN_FLAGS = ("special", "single_word", "lstrip", "rstrip", "normalized")

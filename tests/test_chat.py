@@ -311,6 +311,17 @@ def test_a_chat_of_thousands_of_turns_takes_seconds():
     assert time.process_time() - started < 20  # quadratic work takes minutes
 
 
+def test_a_long_chat_may_have_answers_in_a_row_where_only_the_last_ones_think():
+    ours = with_template(
+        "{% for m in messages %}{{ m.role }}:"
+        "{{ m.thought if 'user' not in messages[loop.index:] | map(attribute='role') }}{{ m.content + eos_token }}"
+        "{% endfor %}{{ 'assistant:' if add_generation_prompt }}"
+    )
+    messages = [QUESTION, *[ANSWER | {"thought": "Hm. "}] * 4] * 30
+    spoken = spoken_text(ours, messages)
+    assert spoken.count("The cat.<|endoftext|>") == 120 and "Who?" not in spoken and spoken.count("Hm. ") == 4
+
+
 def test_a_long_chat_whose_turns_are_numbered_is_refused():
     ours = with_template("{% for m in messages %}{{ loop.index }}: {{ m.content + eos_token }}{% endfor %}")
     assert spoken_text(ours, [QUESTION, ANSWER] * 10).count("The cat.") == 10

@@ -4,7 +4,7 @@ import base64
 import json
 from typing import Any
 
-from sentencepiece.sentencepiece_model_pb2 import ModelProto, TrainerSpec
+from sentencepiece.sentencepiece_model_pb2 import ModelProto, TrainerSpec  # type: ignore[attr-defined]
 
 from support.formats.tokenizer_folder import metaspace, name_in
 from support.reading.chat import template_of

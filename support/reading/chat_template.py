@@ -48,11 +48,14 @@ def lay_out(source: str, roles: dict[str, str], messages: Messages) -> Layout:
     spoken = [turn for turn, m in enumerate(messages) if m["role"] == "assistant" and m.get("weight") != 0]
     if len(messages) <= LONG_CHAT:
         return text, [_find_answer(render, messages, turn, text) for turn in spoken]
-    # To render it all for each answer takes quadratic time. So keep the first turns, and those from the answer before.
+    # To render it all for each answer takes quadratic time. So keep only the first turns, those from the answer
+    # before, and the next question, by which some templates tell that an answer is not the last.
     answers: list[tuple[int, int, int]] = []
     for previous, turn in zip([0, *spoken], spoken, strict=False):
         skipped = max(0, previous - 5) // 2 * 2  # an even number, so that the roles still take turns
-        near = messages[:3] + messages[3 + skipped : turn + 3]
+        later = messages[turn + 1 :]
+        question = next(([m] for m in later if m["role"] == "user"), later[:1])
+        near = messages[: min(3, turn + 1)] + messages[3 + skipped : turn + 1] + question
         shown = render(near)
         shift = answers[-1][1] - _find_answer(render, near, previous - skipped, shown)[1] if skipped else 0
         start, end, turn_end = _find_answer(render, near, turn - skipped, shown)
