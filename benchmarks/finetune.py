@@ -29,14 +29,13 @@ def ours(path: str, settings: dict[str, Any]) -> Work:
     from data import micro_batches
 
     run = our_run(SETTINGS | {"data.train": path} | settings)
-    take_step = train.choose_step(run)
     steps = count(1)
 
     def work() -> int:
         step = next(steps)
         rows = rows_of_step(step)
         parts = micro_batches(rows, run.config.train.micro_batch_size, rank=0, world=1)
-        take_step(train.Batch(step, parts, *run.train_data.count(rows)))
+        train.take_step(run, train.Batch(step, parts, *run.plan.train.count(rows)))
         return len(rows)
 
     return work
@@ -48,11 +47,12 @@ def theirs(path: str, private: bool) -> Work:
     import transformers
 
     from support.formats.model_folders import open_weights
-    from support.reading.examples import load_examples
+    from support.reading.datasets import open_data
+    from support.reading.kinds import Reading
     from support.running import hardware
-    from support.running.config_keys import PROJECTIONS
+    from config import PROJECTIONS
 
-    data = load_examples([path], open_weights(MODEL).tokenizer, 512, ("question", "answer"))
+    data = open_data([path], open_weights(MODEL).tokenizer, 512, Reading(("question", "answer")))
     steps = count(1)
     dtype = hardware.compute_dtype(torch.bfloat16, DEVICE)  # as ours keeps its frozen weights
     base = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=dtype, use_cache=False)

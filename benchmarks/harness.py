@@ -20,6 +20,7 @@ sys.path.insert(0, str(ROOT))
 import torch
 
 from support.running import hardware
+from support.running.coordination import World
 
 DEVICE = hardware.choose_device()
 # Does some work, and returns how much (tokens, examples or weights), or how much and in how many seconds.
@@ -107,19 +108,17 @@ def flags(settings: dict[str, Any]) -> list[str]:
     return [f"--{key}={str(value).lower() if isinstance(value, bool) else value}" for key, value in settings.items()]
 
 
-def our_run(settings: dict[str, Any], world: hardware.World | None = None) -> Any:
+def our_run(settings: dict[str, Any], world: World | None = None) -> Any:
     """What train.py sets up for these settings, ready for its first step."""
     import config
     import train
 
-    defaults = {"data.train": "@stdlib", "train.steps": 10**6, "train.out_dir": f"{tempfile.gettempdir()}/unused"}
-    world = world or hardware.World(DEVICE)
+    defaults = {"data.train": "@stdlib", "train.steps": 10**6, "train.device": DEVICE.type}
+    world = world or World(DEVICE, 0, 1)
     parsed = config.parse(flags(defaults | settings))
-    config.resolve(parsed, world.size)
-    inputs = train.open_inputs(parsed)
-    world.tune(is_lean=parsed.train.activation_checkpointing)
-    run = train.set_up(parsed, world, inputs)
-    train.initialize(run, inputs)
+    train.resolve(parsed, world.size)
+    run = train.set_up(parsed, world, train.make_plan(parsed))
+    train.give_first_weights(run.model, parsed, run.plan)
     return run
 
 
@@ -128,14 +127,13 @@ def our_training(settings: dict[str, Any]) -> Work:
     import train
 
     run = our_run(settings)
-    take_step = train.choose_step(run)
     steps = count(1)
 
     def work() -> float:
         step = next(steps)
         train.set_lr(run, step)
         batch = train.get_batch(run, step)
-        take_step(batch)
+        train.take_step(run, batch)
         return batch.tokens
 
     return work

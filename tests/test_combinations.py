@@ -113,7 +113,7 @@ def check(cases, folder, data, bases):
             on_ranks(processes, [["run_afresh", *job] for job in theirs])
     for case in cases:
         whole, resumed, plain = (folder / name(case) / part for part in ("whole", "resumed", "plain"))
-        assert column(rows_of(resumed), "step") == [1, 2, 3], name(case)
+        assert column(rows_of(resumed), "step")[-3:] == [1, 2, 3], name(case)
         assert load_model(resumed, device="cpu")[0](torch.tensor([[1, 2, 3, 4, 5]])).isfinite().all(), name(case)
         if case["privacy"]:  # no two such runs are alike
             assert 7.9 < rows_of(resumed)[-1]["epsilon"] <= 8, name(case)

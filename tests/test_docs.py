@@ -8,6 +8,7 @@ import subprocess
 from functools import reduce
 
 import config
+from support.running.config_rules import REFUSED
 
 from helpers import ROOT
 
@@ -16,11 +17,11 @@ PAGE, MARK = ROOT / "docs/config.md", "## Refused pairs\n"
 
 def tables():
     lines = [MARK, "| This | With this | Why, and the way out |", "|---|---|---|"]
-    lines += [f"| {first} | {second} | {reason[0].upper()}{reason[1:]}. |" for first, second, reason in config.REFUSED]
+    lines += [f"| {first} | {second} | {reason[0].upper()}{reason[1:]}. |" for first, second, reason in REFUSED]
     for section, settings in vars(config.Config()).items():
         lines += ["", f"## `[{section}]`", "", "| Key | Default | Meaning |", "|---|---|---|"]
         for key, default in vars(settings).items():
-            lines.append(f"| `{key}` | `{config.show(default)}` | {config.explain(f'{section}.{key}')} |")
+            lines.append(f"| `{key}` | `{config.show(default)}` | {config.explain(config.KEYS[f'{section}.{key}'])} |")
     return "\n".join(lines) + "\n"
 
 
@@ -58,14 +59,28 @@ def test_every_name_in_the_tour_exists():
         assert name.rpartition(".")[2] in core, name
 
 
-def test_no_import_runs_in_a_circle():
+LEAVES = {"model", "tokenizer", "data", "optim", "quant", "loss", "lora", "privacy"}
+COMMANDS = {"train", "generate", "evaluate", "convert_weights", "plot"}
+
+
+def test_imports_run_one_way_from_the_commands_through_support_to_the_files_that_work_alone():
+    paths = [*ROOT.glob("*.py"), *ROOT.glob("support/*/[a-z]*.py")]
+    modules = {".".join(path.relative_to(ROOT).with_suffix("").parts): path for path in paths}
     imports = {}
-    for path in ROOT.glob("[a-z]*.py"):
-        nodes = list(ast.walk(ast.parse(path.read_text(encoding="utf-8"))))
-        imports[path.stem] = {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
-        imports[path.stem] |= {alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names}
-    order = list(graphlib.TopologicalSorter(imports).static_order())
-    assert order.index("inputs") < order.index("assemble") < order.index("run_folder") < order.index("train")
+    for name, path in modules.items():
+        tree = ast.parse(path.read_text(encoding="utf-8"))
+        nodes = tree.body if name in LEAVES else ast.walk(tree)  # a leaf may import support at a call
+        named = set()
+        for node in nodes:
+            if isinstance(node, ast.Import):
+                named |= {alias.name for alias in node.names}
+            if isinstance(node, ast.ImportFrom):
+                named |= {node.module, *(f"{node.module}.{alias.name}" for alias in node.names)}
+        imports[name] = named & modules.keys()
+    assert {path.stem for path in ROOT.glob("*.py")} == LEAVES | COMMANDS | {"config"}
+    assert not any(imports[name] for name in LEAVES)
+    assert not any(imports[name] & COMMANDS for name in modules.keys() - COMMANDS)
+    graphlib.TopologicalSorter(imports).prepare()  # raises for a circle
 
 
 def test_the_slurm_script_is_valid_shell():

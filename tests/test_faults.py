@@ -117,7 +117,7 @@ def test_no_fault_loses_a_run(tmp_path, text_file, exhaustive, kind, ranks):
             if "Stopped and saved after step" in said:
                 assert checkpoint.find_all(folder)[-1].name == f"step_{rows_of(folder)[-1]['step']}"
             faults -= 1
-        assert column(rows_of(folder), "step") == list(range(1, STEPS + 1))
+        assert column(rows_of(folder), "step") == list(range(kind != "lora", STEPS + 1))
         if kind == "private":
             assert (folder / "model").exists()
             assert column(rows_of(folder), "epsilon") == column(rows_of(tmp_path / "unbroken"), "epsilon")

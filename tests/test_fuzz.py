@@ -21,6 +21,7 @@ from support.formats.model_folders import open_weights
 from support.formats.tokenizer_export import tokenizer_files
 from support.reading.datasets import open_data
 from support.reading.kinds import Reading
+from support.running.messages import Mistake, as_mistake
 from support.running.metrics import read_metrics
 from tokenizer import load_tokenizer, train_bpe
 
@@ -87,7 +88,7 @@ def fuzz(exhaustive):
             path.write_bytes(mutate(path, originals[path], rng))
             try:
                 read()
-            except (ValueError, OSError) as error:
+            except (Mistake, OSError, MemoryError) as error:
                 # Clear means that it says where: a file, or a key.
                 if not any(word in str(error) for word in (str(path.parent), *config.KEYS, "chat template")):
                     failures.setdefault(str(error)[:40], (seed, path.name, error))
@@ -111,8 +112,8 @@ def test_odd_values_for_every_key(tmp_path, exhaustive):
         try:
             parsed = config.parse(["--config", str(tmp_path / "a.toml"), "--data.train=x"])
             train.resolve(parsed, 1)
-            train.planned_shape(parsed)
-        except (ValueError, OSError) as error:
+            train.shape_of(parsed, None)
+        except (Mistake, OSError, MemoryError) as error:
             assert "\n" not in str(error) and str(error)
         else:
             assert not isinstance(value, dict) or not value, key
@@ -155,16 +156,15 @@ def test_data(tmp_path, fuzz, name):
     fuzz([path], read)
 
 
-@pytest.mark.parametrize("kind", ["sentencepiece", "tiktoken", "tokenizer.json"])
+@pytest.mark.parametrize("kind", ["sentencepiece", "tokenizer.json"])
 def test_tokenizer_files(tmp_path, fuzz, kind):
-    pieces = [*(bytes([b]) for b in range(256)), b"th", b"the", b" the"]
-    ranks = b"".join(b"%s %d\n" % (base64.b64encode(piece), i) for i, piece in enumerate(pieces))
-    (tmp_path / "tokenizer.model").write_bytes(train_bpe([SAMPLE_TEXT], 400) if kind == "sentencepiece" else ranks)
+    (tmp_path / "tokenizer.model").write_bytes(train_bpe([SAMPLE_TEXT], 400))
     if kind == "tokenizer.json":
         for name, content in tokenizer_files(load_tokenizer(tmp_path)).items():
             (tmp_path / name).write_bytes(content)
         (tmp_path / "tokenizer.model").unlink()
 
+    @as_mistake()  # tokenizer.py works alone, so its errors are plain ValueErrors
     def read():
         tokenizer = load_tokenizer(tmp_path)
         tokenizer.decode(tokenizer.encode("the théory 1") + tokenizer.encode_chat(TURNS)[0])

@@ -19,8 +19,6 @@ IMPORTS = """
 import importlib, sys, flatllama
 modules = {name: importlib.import_module(f"flatllama.{name}") for name in sys.argv[1:]}
 assert sys.modules.pop("model").MINE and not modules.keys() & sys.modules.keys()
-sys.path.insert(0, flatllama.__path__[0])
-assert all(importlib.import_module(name) is module for name, module in modules.items())
 """
 
 
@@ -102,6 +100,7 @@ from data import (
 def f():
     x = 'é'; import os, data as d
     import database
+    from support.reading import files
 """
     expected = """'import data'
 from flatllama.data import a, b as c  # note
@@ -111,12 +110,13 @@ from flatllama.data import a, b as c  # note
 def f():
     x = 'é'; import os; from flatllama import data as d
     import database
+    from flatllama.support.reading import files
 """
-    assert rewrite(source, {"data"}) == expected
+    assert rewrite(source, {"data", "support"}) == expected
 
 
 def test_no_module_of_ours_is_imported_by_a_string_which_the_wheel_would_not_rewrite():
     names = "|".join(path.stem for path in ROOT.glob("[a-z]*.py"))
-    for path in ROOT.glob("*.py"):
-        found = re.search(rf'(import_module|require|sys\.modules)[(\[]"({names})"', path.read_text(encoding="utf-8"))
+    for path in [*ROOT.glob("*.py"), *ROOT.glob("support/**/*.py")]:
+        found = re.search(rf'(import_module|require|sys\.modules)[(\[]"({names}|support[.\w]*)"', path.read_text(encoding="utf-8"))
         assert not found, (path.name, found)

@@ -20,7 +20,6 @@ import config
 import train
 from convert_weights import load_model
 from data import load_corpus
-from support.running.inputs import Inputs, planned_shape
 from tokenizer import load_tokenizer
 
 from helpers import ROOT, column, command, flags, launch, rows_of, run
@@ -73,13 +72,14 @@ def test_a_step_of_a_big_config_traces_on_fake_tensors(tmp_path, monkeypatch, na
     monkeypatch.setattr("loss.LOGITS_PER_CHUNK", {"cpu": 2**28})
     monkeypatch.setattr(world, "add_up", lambda *values: [4.0] * len(values))
     monkeypatch.setattr(torch.nn.Module, "to", lambda model, dtype: model)  # fp32 already; fakes cannot be swapped
+    monkeypatch.setattr(train.start_up, "check_machine", lambda *_: None)  # no machine here holds it
     dist.init_process_group("fake", rank=0, world_size=ranks, store=FakeStore())
     try:
-        inputs = Inputs(None, tokenizer, planned_shape(settings), corpus, corpus, 1)
+        plan = train.Plan(tokenizer, train.shape_of(settings, None), corpus, corpus, 1, 8192 * ranks, "")
         mesh = device_mesh.init_device_mesh("cpu", (1, ranks), mesh_dim_names=("copy", "shard"))  # which needs values
         monkeypatch.setattr(device_mesh, "init_device_mesh", lambda *_, **__: mesh)
         with FakeTensorMode(allow_non_fake_inputs=True):
-            ready = train.set_up(settings, world, inputs)
+            ready = train.set_up(settings, world, plan)
             train.take_step(ready, train.get_batch(ready, 1))
     finally:
         dist.destroy_process_group()

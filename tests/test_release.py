@@ -1,8 +1,7 @@
-"""The two promises, against the first release as git has it: its names still work, and what it stored still opens."""
+"""The two promises, against the releases as git has them: what their docs show works, and what they stored opens."""
 
-import ast
-import importlib
-import inspect
+import json
+import re
 import shutil
 import subprocess
 
@@ -14,39 +13,41 @@ from convert_weights import load_model
 
 from helpers import ROOT, assert_same_weights, column, flags, launch, missing, rows_of
 
-RELEASE = "e8d2b4d"
+RELEASES = ["e8d2b4d", "a5f63e1"]
 
 
-@pytest.fixture(scope="module")
-def release(tmp_path_factory):
-    archive = subprocess.run(["git", "archive", RELEASE], cwd=ROOT, capture_output=True)
+@pytest.fixture(scope="module", params=RELEASES)
+def release(request, tmp_path_factory):
+    archive = subprocess.run(["git", "archive", request.param], cwd=ROOT, capture_output=True)
     if archive.returncode:
-        missing(f"the commit {RELEASE}")
+        missing(f"the commit {request.param}")
     folder = tmp_path_factory.mktemp("release")
     subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
     return folder
 
 
-def test_released_functions_take_the_calls_that_they_took(release):
-    for path in release.glob("[a-z]*.py"):
-        module = importlib.import_module(path.stem)
-        for node in ast.parse(path.read_text(encoding="utf-8")).body:
-            if not isinstance(node, ast.FunctionDef | ast.ClassDef) or node.name.startswith("_"):
-                continue
-            assert hasattr(module, node.name), f"{path.stem}.{node.name}"
-            if isinstance(node, ast.FunctionDef):
-                names = [argument.arg for argument in node.args.args]
-                signature = inspect.signature(getattr(module, node.name))
-                assert list(signature.parameters)[: len(names)] == names, f"{path.stem}.{node.name}"
-                signature.bind(*names[: len(names) - len(node.args.defaults)])
+def test_a_releases_keys_and_configs_still_parse(release):
+    for section, table in re.findall(r"## `\[(\w+)\]`([^#]*)", (release / "docs/config.md").read_text()):
+        assert {f"{section}.{key}" for key in re.findall(r"^\| `(\w+)`", table, re.MULTILINE)} <= config.KEYS.keys()
+    for path in release.glob("configs/*.toml"):
+        assert config.parse(["--config", str(path)]) and (ROOT / "configs" / path.name).exists()
 
 
-def test_a_released_run_resumes_to_its_own_losses_and_weights(release, tmp_path, text_file):
-    settings = {"train.checkpoint_every": 3, "optim.name": "muon", "data.cache_dir": tmp_path / "cache"}
-    stored = launch(release / "train.py", *flags(tmp_path / "old", text_file, settings))
+def test_a_released_run_on_its_defaults_resumes_to_its_own_losses_and_weights(release, tmp_path):
+    """Its rate, its length and its hold-out would all be chosen otherwise today."""
+    for name in "ab":
+        rows = ({"prompt": f"{name} {i}", "completion": "word " * 9 * i} for i in range(12))
+        (tmp_path / f"{name}.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    settings = {"train.checkpoint_every": 3, "optim.name": "muon", "optim.lr": None, "data.seq_len": None}
+    settings |= {"train.output_init": None, "data.cache_dir": tmp_path / "cache"}
+    typed = flags(tmp_path / "old", tmp_path / "*.jsonl", settings)
+    stored = launch(release / "train.py", *typed)
     assert stored.returncode == 0, stored.stderr
-    shutil.copytree(tmp_path / "old", tmp_path / "new", ignore=shutil.ignore_patterns("step_6", "best", "model"))
-    train.train(config.parse(["--config", str(tmp_path / "old/config.toml"), "--train.out_dir", str(tmp_path / "new")]))
-    assert column(rows_of(tmp_path / "new")) == pytest.approx(column(rows_of(tmp_path / "old")), abs=1e-5)
-    assert_same_weights(tmp_path / "old", tmp_path / "new", atol=1e-5)
+    for name, words in (("by_command", typed), ("by_config", ["--config", str(tmp_path / "old/config.toml")])):
+        shutil.copytree(tmp_path / "old", tmp_path / name, ignore=shutil.ignore_patterns("step_6", "best", "model"))
+        train.train(config.parse([*words, "--train.out_dir", str(tmp_path / name)]))
+        for key in ("loss", "val_loss"):
+            assert column(rows_of(tmp_path / name), key) == pytest.approx(column(rows_of(tmp_path / "old"), key), abs=1e-5)
+        assert_same_weights(tmp_path / "old", tmp_path / name, atol=1e-5)
+    assert train.train(config.parse(typed)) == tmp_path / "old/model"
     assert load_model(tmp_path / "old")[1].encode("a") == [97]

@@ -12,23 +12,12 @@ from typing import Any
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
 PACKAGE = "flatllama"
-ALIAS = """
-
-# With the package's own folder on sys.path, the plain name gives the same module as flatllama.{name}.
-if __name__ == "{name}":
-    import importlib
-    import os
-    import sys
-
-    if os.path.basename(os.path.dirname(os.path.realpath(__file__))) == "flatllama":  # and not a copy of this file
-        sys.modules[__name__] = importlib.import_module("flatllama.{name}")
-"""
 
 
 def _qualified(node: ast.Import | ast.ImportFrom, modules: set[str]) -> str | None:
     """The statement that takes the place of an import of ours."""
     if isinstance(node, ast.ImportFrom):
-        if node.module not in modules:
+        if str(node.module).partition(".")[0] not in modules:
             return None
         return f"from {PACKAGE}.{node.module} import {', '.join(map(ast.unparse, node.names))}"
     if not any(alias.name in modules for alias in node.names):
@@ -55,16 +44,16 @@ class PackageHook(BuildHookInterface):
         if version == "editable":
             raise ValueError("flatllama has no editable install: run the checkout's files, or `pip install .` again")
         self.scratch = tempfile.TemporaryDirectory()
-        paths = sorted(Path(self.root).glob("*.py"))
-        modules = {path.stem for path in paths} - {"__main__"}
+        root = Path(self.root)
+        modules = {path.stem for path in root.glob("*.py")} | {"support"}
         sources = {"__init__.py": f'"""{self.metadata.core.description}."""\n'}
-        for path in paths:
-            sources[path.name] = rewrite(path.read_text(encoding="utf-8"), modules)
-            if path.stem in modules:
-                sources[path.name] += ALIAS.format(name=path.stem)
+        for path in [*root.glob("*.py"), *root.glob("support/**/*.py")]:
+            sources[path.relative_to(root).as_posix()] = rewrite(path.read_text(encoding="utf-8"), modules)
+        sources["__main__.py"] = (root / "tools/wheel_main.py").read_text(encoding="utf-8")
         for name, source in sources.items():
-            Path(self.scratch.name, name).write_text(source, encoding="utf-8")
-            build_data["force_include"][str(Path(self.scratch.name, name))] = name
+            (path := Path(self.scratch.name, name)).parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(source, encoding="utf-8")
+            build_data["force_include"][str(path)] = name
 
     def finalize(self, version: str, build_data: dict[str, Any], artifact_path: str) -> None:
         self.scratch.cleanup()

@@ -167,8 +167,6 @@ def _settle_adapter(config: Config) -> Adapter | None:
     if not settings.init:
         return None
     adapter = open_adapter(settings.init)
-    if "lm_head" in adapter.targets:
-        raise Mistake("lora.init adapts lm_head, which can be merged but not trained on; use it as model.init")
     settings.targets = sorted(settings.targets or ())
     for key, value in (("rank", adapter.rank), ("alpha", adapter.alpha), ("targets", sorted(adapter.targets))):
         if getattr(settings, key) and getattr(settings, key) != value:
@@ -185,6 +183,7 @@ def give_first_weights(model: Model, config: Config, plan: Plan) -> None:
     if not plan.initial and sum(p.numel() for p in model.parameters()) > MOST_DRAWN_ON_CPU:
         device = next(model.parameters()).device
         check_agreement({"its kind of device, which would draw other first weights": hardware.describe(device)})
+    is_rounded = torch.bfloat16 in (model.compute_dtype, model.head_weight.dtype)
 
     def read(name: str) -> Tensor:
         shape = model.get_parameter(name).shape
@@ -198,7 +197,11 @@ def give_first_weights(model: Model, config: Config, plan: Plan) -> None:
             return initial_weight(model, name, settings.seed, device, settings.output_init)
         # A BitNet has norms that the Llama which it starts from has not.
         source = name if name in plan.initial.tensors else former_norm(name)
-        return plan.initial.read(source) if source else torch.ones(shape)
+        if not source:
+            return torch.ones(shape)
+        if config.has_lora:
+            return plan.initial.read(source)
+        return plan.initial.read_for(source, torch.bfloat16 if is_rounded else torch.float32)
 
     fill(model, read)
 
