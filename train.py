@@ -39,7 +39,7 @@ from support.running import checkpoint, hardware, memory, start_up
 from support.running.clock import Clock, job_began
 from support.running.compiling import wants_compiler, wrap_blocks
 from support.running.config_rules import make_optimizer, resolve
-from support.running.coordination import World, leaders_first, on_first_rank
+from support.running.coordination import World, on_every_rank, on_first_rank
 from support.running.messages import Mistake, clear_errors, say
 from support.running.metrics import Log
 from support.running.plan import Plan, give_first_weights, make_plan, plan_if_there_is_data, seed_for, shape_of
@@ -77,8 +77,8 @@ def train(config: Config) -> Path:
     folder = RunFolder(config)  # a run that has begun keeps what auto chose for it then
     resolve(config, world.size)
     with world.connected(config.train.stall_minutes), folder, memory.advice_when_out(config, world.size):
-        # Tokenize the files, or open the tokens of an earlier start. One rank on each machine does, and the rest wait.
-        plan = leaders_first(lambda: make_plan(config, is_new=not folder.info))
+        # Tokenize the files, or open the tokens of an earlier start. One rank does, while the others wait for it.
+        plan = on_every_rank(lambda: make_plan(config, is_new=not folder.info))
         start_up.check_ranks_agree(config, world, plan)
         folder.find_start(plan, dtypes_for(config, world.device)[0], world.device)  # the newest checkpoint, if any
         if not folder.checkpoint:

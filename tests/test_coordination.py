@@ -66,15 +66,17 @@ def test_a_fault_keeps_its_traceback_and_a_mistake_is_one_printable_line(monkeyp
     assert capsys.readouterr().err.startswith("error: rank 0: there is no \ufffd[2J device")
 
 
-def test_a_card_is_not_taken_for_one_with_a_shorter_name():
-    assert hardware.data_sheet_flops("NVIDIA A100-SXM4-80GB") == 312e12
-    assert hardware.data_sheet_flops("NVIDIA RTX A1000") is None
+@pytest.mark.parametrize(("card", "is_known"), [("NVIDIA A100-SXM4-80GB", True), ("NVIDIA RTX A1000", False)])
+def test_a_card_is_not_taken_for_one_with_a_shorter_name(monkeypatch, card, is_known):
+    monkeypatch.setattr(hardware, "describe", lambda _: card)
+    monkeypatch.setattr(hardware.timeit, "repeat", lambda *_, **__: [1.0])
+    assert (hardware.peak_flops.__wrapped__(torch.device("meta"), torch.bfloat16) == 312e12) == is_known
 
 
 @pytest.mark.parametrize("wait", [0, 0.008])
 def test_waiting_for_a_core_is_not_taken_for_a_slow_device(monkeypatch, wait):
-    def timings(multiply, number, repeat):
-        size = len(multiply.args[0])
+    def timings(_, number, repeat, globals):
+        size = len(globals["x"])
         return [wait + 2 * size**3 / 1e11] * repeat
 
     monkeypatch.setattr(hardware.timeit, "repeat", timings)

@@ -15,7 +15,8 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, reduce
+from itertools import accumulate, groupby
 from pathlib import Path
 from typing import Any
 
@@ -31,31 +32,26 @@ from support.running.messages import Mistake, say
 
 VERSION = 1
 MANIFEST = "checkpoint.json"
-FILE_BYTES = 2**28  # a file holds this much, or one tensor if that is more
+FILE_BYTES = 2**28  # a file holds this much, and at most one tensor more
 
 
 def publish(partial: Path, folder: Path) -> None:
     """Rename a finished folder into place, once its content would survive a power cut."""
-
-    def flush(path: Path) -> None:
-        if os.name == "posix":
-            descriptor = os.open(path, os.O_RDONLY)
-            os.fsync(descriptor)
-            os.close(descriptor)
-
     for path in [*partial.iterdir(), partial]:
-        flush(path)
+        _flush(path)
     partial.rename(folder)
-    flush(folder.parent)
+    _flush(folder.parent)
 
 
-def _checksums(files: list[Path]) -> dict[str, int]:
-    sums = dict.fromkeys((path.name for path in files), 0)
-    for path in files:
-        with path.open("rb") as file:
-            while block := file.read(2**22):
-                sums[path.name] = zlib.crc32(block, sums[path.name])
-    return sums
+def _flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    os.fsync(descriptor)
+    os.close(descriptor)
+
+
+def _checksum(path: Path) -> int:
+    with path.open("rb") as file:
+        return reduce(lambda crc, block: zlib.crc32(block, crc), iter(lambda: file.read(2**22), b""), 0)
 
 
 @contextmanager
@@ -74,30 +70,18 @@ def _plain_errors() -> Iterator[None]:
 class _Writer(dcp.FileSystemWriter):
     def write_data(self, plan: Any, planner: Any) -> Any:
         """torch keeps a host copy of every tensor until its file closes, so write many small files and not one."""
+        sizes = (item.tensor_data.chunk.sizes.numel() * item.tensor_data.properties.dtype.itemsize for item in plan.items)
+        ends = dict(zip(map(id, plan.items), accumulate(sizes), strict=True))
         results = []
-        for number, items in enumerate(_filefuls(plan.items)):
-            prefix = plan.storage_data.prefix + (f"{number}_" if number else "")
-            part = replace(plan, items=items, storage_data=replace(plan.storage_data, prefix=prefix))
+        for number, items in groupby(plan.items, lambda item: ends[id(item)] // FILE_BYTES):
+            storage = replace(plan.storage_data, prefix=plan.storage_data.prefix + (f"{number}_" if number else ""))
             try:
-                results += super().write_data(part, planner).wait()
+                results += super().write_data(replace(plan, items=list(items), storage_data=storage), planner).wait()
             except RuntimeError as error:  # torch hides a full disk behind its own error, and only that reaches rank 0
                 raise error.__context__ or error from None
         done: torch.futures.Future[list[Any]] = torch.futures.Future()
         done.set_result(results)
         return done
-
-
-def _filefuls(items: list[Any]) -> list[list[Any]]:
-    groups: list[list[Any]] = [[]]
-    filled = 0
-    for item in items:
-        size = item.tensor_data.chunk.sizes.numel() * item.tensor_data.properties.dtype.itemsize
-        if filled and filled + size > FILE_BYTES:
-            groups.append([])
-            filled = 0
-        groups[-1].append(item)
-        filled += size
-    return groups
 
 
 def training_state(model: nn.Module, optimizer: Optimizer) -> dict[str, Tensor]:
@@ -148,7 +132,7 @@ def save(folder: Path, state: dict[str, Tensor], info: dict[str, Any], files: di
         with _plain_errors():
             dcp.save(state, storage_writer=_Writer(partial), process_group=patient_group())
         names = on_first_rank(lambda: sorted(partial.iterdir()))
-        shares = together(lambda rank, ranks: _checksums(names[rank::ranks]))
+        shares = together(lambda rank, ranks: {path.name: _checksum(path) for path in names[rank::ranks]})
         on_first_rank(lambda: finish(shares))
     except OSError as error:
         on_first_rank(lambda: shutil.rmtree(partial, ignore_errors=True))
@@ -193,7 +177,7 @@ def verify(folder: Path, on_all_ranks: bool = False) -> dict[str, Any]:
     def check(rank: int, ranks: int) -> dict[str, Any]:
         manifest = read_manifest(folder)
         for name, checksum in list(manifest["checksums"].items())[rank::ranks]:
-            if not (folder / name).is_file() or _checksums([folder / name]) != {name: checksum}:
+            if not (folder / name).is_file() or _checksum(folder / name) != checksum:
                 raise Damaged(f"{folder} is damaged: {name} is missing or has changed")
         return manifest
 
@@ -218,6 +202,41 @@ def set_aside(folder: Path, label: str) -> None:
     while folder.with_name(label).exists():
         label += "+"
     folder.rename(folder.with_name(label))
+
+
+def last_healthy(infos: dict[int, dict[str, Any]]) -> int | None:
+    """The newest checkpoint from before any blow-up: its loss, taken as it was saved, is near the lowest so far."""
+    scores = {step: info.get("health", info.get("val_loss")) for step, info in infos.items()}
+    losses = {step: loss for step, loss in scores.items() if loss is not None}
+    lowest = min(losses.values(), default=0)
+    return max((step for step, loss in losses.items() if loss <= 1.2 * lowest + 0.2), default=None)
+
+
+def prune(folder: Path, infos: dict[int, dict[str, Any]]) -> None:
+    """Keep the newest few, the last healthy one, the best on each validation set, and all that were promised."""
+    newest = infos[max(infos)]
+    keep = newest["settings"]["train.keep_checkpoints"]
+    scored = [step for step, info in infos.items() if info.get("val_loss") is not None]
+    worst_first = sorted(scored, key=lambda step: (-infos[step]["val_loss"], -step))
+    best = {str(infos[step].get("validation")): step for step in worst_first}  # only losses on the same rows compare
+    kept = {*sorted(infos)[-keep:], last_healthy(infos), *best.values()}
+    for step, info in infos.items():
+        # A resume that forgets to repeat a setting must not delete what that setting kept.
+        periods = [then["settings"].get("train.keep_every") for then in (info, newest)]
+        is_milestone = info.get("starts_decay") or any(step % period == 0 for period in periods if period)
+        if is_milestone or info["settings"]["train.keep_checkpoints"] > keep:
+            kept.add(step)
+
+    link = folder / "best"
+    if link.is_dir() and not link.is_symlink():  # most ways of copying a run make a folder of the link
+        set_aside(link, "copy_of_earlier_best")
+    link.unlink(missing_ok=True)
+    with suppress(OSError, KeyError):  # some file systems have no links, and some runs no validation
+        link.symlink_to(f"step_{best[str(newest['validation'])]}")
+    for step in infos.keys() - kept:
+        del infos[step]
+        with suppress(FileNotFoundError):  # hide it first, so that no half-deleted checkpoint is ever in sight
+            shutil.rmtree((folder / f"step_{step}").rename(folder / ".partial"))
 
 
 class _MetadataUnpickler(pickle.Unpickler):

@@ -154,12 +154,10 @@ def on_first_rank(work: Callable[[], T]) -> T:
     return together(lambda rank, _: None if rank else work())[0]  # type: ignore[return-value]
 
 
-def leaders_first(work: Callable[[], T]) -> T:
-    """This rank's own work(). The first rank of each node goes ahead, so that the others find its caches filled."""
-    is_leader = os.environ.get("LOCAL_RANK", "0") == "0"
+def on_every_rank(work: Callable[[], T]) -> T:
+    """This rank's own work(), which may be too large to send to the others."""
     mine: list[T] = []
-    together(lambda *_: mine.append(work()) if is_leader else None)
-    together(lambda *_: None if is_leader else mine.append(work()))
+    together(lambda *_: mine.append(work()))
     return mine[0]
 
 

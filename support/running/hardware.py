@@ -113,31 +113,23 @@ def find_compiler(device: torch.device, decoding: bool = False) -> Compiler | No
     return partial(torch.compile, backend=backend, options=options)
 
 
-def data_sheet_flops(card: str) -> float | None:
-    known = (tflops * 1e12 for name, tflops in PEAK_TFLOPS.items() if re.search(rf"{name}(?!\d)", card))
-    return next(known, None)
-
-
 @cache
 def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
     """What MFU is a share of: the data sheet's figure for a known GPU, or else the best of a few matmuls."""
-    known = data_sheet_flops(describe(device))
-    if known and dtype == torch.bfloat16:
-        return known
+    for name, tflops in PEAK_TFLOPS.items():
+        if re.search(rf"{name}(?!\d)", describe(device)) and dtype == torch.bfloat16:
+            return tflops * 1e12
     best = 0.0
     for size in (256, 512, 1024, 2048, 4096, 8192):
         x, out = torch.ones(2, size, size, dtype=dtype, device=device)
-        seconds = min(timeit.repeat(partial(_multiply, x, out), number=1, repeat=4))
+        names = {"mm": torch.mm, "x": x, "out": out}
+        seconds = min(timeit.repeat("mm(x, x, out=out)[0, 0].item()", number=1, repeat=4, globals=names))
         rate = 2 * size**3 / seconds
         is_rising = rate > 1.5 * best  # on a busy machine, a small product's time is mostly waiting for a core
         best = max(best, rate)
         if seconds > 0.002 and not is_rising:  # near the peak; the next size would hold up the start
             break
     return best
-
-
-def _multiply(x: torch.Tensor, out: torch.Tensor) -> None:
-    torch.mm(x, x, out=out)[0, 0].item()
 
 
 def total_memory(device: torch.device) -> float:

@@ -14,7 +14,7 @@ from torch import nn
 from config import Config
 from data import has_examples
 from loss import LOGITS_PER_CHUNK
-from model import Block, Llama, Model, blocks_of
+from model import Block, Model, blocks_of
 from optim import create_state, local, needs_rounding, parameter_groups
 from support.running import hardware
 from support.running.compiling import held_scores, wants_compiler
@@ -34,18 +34,40 @@ def estimate(config: Config, model: Model, device: torch.device, ranks: int, is_
     """Bytes on one rank, by purpose, for a model on the meta device. "peak" is less than their sum."""
     shards = config.shard_count(ranks)
     rows = config.rows_at_once(ranks)
+    width = model.compute_dtype.itemsize
+    trained = [p for p in model.parameters() if p.requires_grad]
+    largest = max(trained, key=torch.numel)
     kept, one_block = _activation_bytes(config, model, device, ranks, is_compiled)
-    loss = _loss_bytes(config, model, device, ranks)
-    gradients = _gradient_bytes(config, model, ranks)
-    state = _state_bytes(config, model) / shards
-    scratch = _scratch_bytes(config, model, shards)
+
+    # The loss holds a chunk of logits, the head's gradient in fp32, and the head in the compute dtype.
+    head = model.head_weight
+    loss = width * min(rows * config.seq_len * len(head), LOGITS_PER_CHUNK.get(device.type, 2**26))
+    loss += head.numel() * (4 * head.requires_grad + width * (head.itemsize != width and not config.is_sharded(ranks)))
+
+    gradients = sum(p.nbytes for p in trained) / shards
+    if config.optim.in_backward:  # a tied embedding's gradient waits for its second part
+        gradients = largest.nbytes * (2 if model.config.tie_embeddings else 1)
+    if config.privacy.is_on:  # a gradient for each example, and the clipped sum in fp32
+        gradients = rows * gradients + 4 * sum(map(torch.numel, trained))
+
+    scratch = 0.0
+    if config.optim.name == "muon":  # a whole matrix, its gradient's shards, and the products of Newton-Schulz
+        scratch = 16 * max(p.numel() for block in blocks_of(model) for p in block.parameters() if p.requires_grad)
+    elif config.optim.name not in ("adamw", "adamw8bit", "sophia") and any(map(needs_rounding, trained)):
+        scratch = 8 * largest.numel() / shards  # fp32 copies of a weight and its gradient
+
+    # FSDP gathers the embeddings and two blocks, and reduces the gradients of those that train in fp32.
+    gathered = [p for name, p in model.named_parameters() if "layers." not in name or "layers.0." in name]
+    gathered += blocks_of(model)[0].parameters()
+
+    is_paged = "paged" in config.optim.name.lower() and device.type == "cuda"
     parts = {
         "weights": sum(map(_stored_bytes, model.parameters())) / shards,
         "gradients": gradients,
-        "optimizer, in host memory" if _is_paged(config, device) else "optimizer": state,
+        "optimizer, in host memory" if is_paged else "optimizer": _state_bytes(config, model) / shards,
         "optimizer's scratch": scratch,
         "activations": kept + loss,
-        "gathered weights": _gathered_bytes(model) if config.is_sharded(ranks) else 0,
+        "gathered weights": sum(p.numel() * (width + 4 * p.requires_grad) for p in gathered) * config.is_sharded(ranks),
         "runtime": RUNTIME_MB.get(device.type, 480) * MB,
     }
     # Gradients grow as activations are freed, unless earlier micro-batches have left theirs.
@@ -60,10 +82,6 @@ def estimate(config: Config, model: Model, device: torch.device, ranks: int, is_
 
 def _stored_bytes(p: Any) -> int:
     return p.numel() * (1 if hasattr(local(p), "store") else p.itemsize)
-
-
-def _is_paged(config: Config, device: torch.device) -> bool:
-    return "paged" in config.optim.name.lower() and device.type == "cuda"
 
 
 def _state_bytes(config: Config, model: Model) -> float:
@@ -81,49 +99,6 @@ def _state_bytes(config: Config, model: Model) -> float:
     return total
 
 
-def _scratch_bytes(config: Config, model: Model, shards: int) -> float:
-    """What the optimizer needs while it steps its largest tensor."""
-    trained = [p for p in model.parameters() if p.requires_grad]
-    if config.optim.name == "muon":  # a whole matrix, its gradient's shards, and the products of Newton-Schulz
-        return 16 * max(p.numel() for block in blocks_of(model) for p in block.parameters() if p.requires_grad)
-    is_ours = config.optim.name in ("adamw", "adamw8bit", "sophia")
-    if not is_ours and any(map(needs_rounding, trained)):  # `Rounded` makes fp32 copies of a weight and its gradient
-        return 8 * max(p.numel() for p in trained) / shards
-    return 0
-
-
-def _gradient_bytes(config: Config, model: Model, ranks: int) -> float:
-    trained = [p for p in model.parameters() if p.requires_grad]
-    sizes = [p.numel() * p.itemsize for p in trained]
-    if config.optim.in_backward:  # a tied embedding's gradient waits for its second part
-        return max(sizes) * (2 if model.config.tie_embeddings else 1)
-    if config.privacy.is_on:  # a gradient for each example, and the clipped sum in fp32
-        return sum(sizes) * config.rows_at_once(ranks) + 4 * sum(p.numel() for p in trained)
-    return sum(sizes) / config.shard_count(ranks)
-
-
-def _gathered_bytes(model: Model) -> float:
-    """FSDP gathers the embeddings and two blocks, and reduces the gradients of those that train in fp32."""
-    outside = [p for name, p in model.named_parameters() if "layers." not in name]
-    largest = max((list(block.parameters()) for block in blocks_of(model)), key=lambda ps: sum(p.numel() for p in ps))
-    width = model.compute_dtype.itemsize
-    return sum(p.numel() * (width + 4 if p.requires_grad else width) for p in [*outside, *largest, *largest])
-
-
-def _loss_bytes(config: Config, model: Model, device: torch.device, ranks: int) -> float:
-    """A chunk of logits, the head's gradient in fp32, and the head in the compute dtype."""
-    head = model.head_weight
-    width = model.compute_dtype.itemsize
-    tokens = config.rows_at_once(ranks) * config.seq_len
-    logits = min(tokens * len(head), LOGITS_PER_CHUNK.get(device.type, 2**26))
-    total = logits * width
-    if head.requires_grad:
-        total += 4 * head.numel()
-    if head.itemsize != width and not config.is_sharded(ranks):
-        total += width * head.numel()
-    return total
-
-
 def _activation_bytes(
     config: Config, model: Model, device: torch.device, ranks: int, is_compiled: bool
 ) -> tuple[float, float]:
@@ -131,8 +106,8 @@ def _activation_bytes(
     width = model.compute_dtype.itemsize
     kept = []
     inputs = 0
-    for block, length in _block_lengths(model, config.seq_len).items():
-        tokens = config.rows_at_once(ranks) * length
+    for name, block in ((name, module) for name, module in model.named_modules() if isinstance(module, Block)):
+        tokens = config.rows_at_once(ranks) * config.seq_len // (model.config.patch_size if "global" in name else 1)
         kept.append(tokens * kept_per_token(block, width, device, is_compiled))
         inputs += tokens * width * block.self_attn.q_proj.in_features
         if not is_compiled and not config.is_sharded(ranks):  # eager mode keeps each weight's cast copy too
@@ -159,21 +134,11 @@ def kept_per_token(block: Block, width: int, device: torch.device, is_compiled: 
     values += 2 * dim + 2 * hidden  # the results of the norms, of silu and of the gating
     values += sum(2 * layer.in_features for layer in adapted if layer.lora_dropout)  # the mask, and what it leaves
     normed = sum(layer.normalized_shape[0] for layer in block.modules() if isinstance(layer, nn.RMSNorm))
-    if normed > 2 * dim:  # a BitNet, with a norm for each projection
-        values += normed - 2 * dim
+    values += normed - 2 * dim  # a BitNet has a norm for each projection
     if device.type == "cuda":
         return width * values
     # A CPU's norm is several operators, in fp32. It keeps its input so, and for its weight's sake the normalized one.
     return width * values + normed * (4 - width + (0 if adapted else 4))
-
-
-def _block_lengths(model: Model, seq_len: int) -> dict[Any, int]:
-    """Each block, and the number of tokens that it sees for one sequence."""
-    if isinstance(model, Llama):
-        return dict.fromkeys(model.layers, seq_len)
-    patches = seq_len // model.config.patch_size + 1
-    outer = dict.fromkeys(model.global_model.layers, patches)
-    return outer | dict.fromkeys(model.local_model.layers, patches * model.config.patch_size)
 
 
 def checkpoint_bytes(config: Config, model: Model) -> float:

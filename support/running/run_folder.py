@@ -19,7 +19,7 @@ from support.formats.export import adapter_files, export, export_adapter, model_
 from support.formats.model_folders import check_same_code, open_adapter, open_weights
 from support.reading.datasets import drop_superseded, file_digests
 from support.reading.kinds import HEADER
-from support.running import checkpoint, keeping, metrics, resuming
+from support.running import checkpoint, metrics, resuming
 from support.running.config_text import as_toml, show
 from support.running.coordination import check_agreement, check_shared, on_first_rank
 from support.running.messages import Mistake, command, say, writing
@@ -214,7 +214,7 @@ class RunFolder(ExitStack):
         self.checkpoint = folder
         self.step = step
         self.infos[step] = self.info
-        on_first_rank(lambda: keeping.prune(folder.parent, self.infos))
+        on_first_rank(lambda: checkpoint.prune(folder.parent, self.infos))
 
     def finish(self) -> Path:
         """Turn the last checkpoint into the result. This process has just written or checked it."""
@@ -237,7 +237,7 @@ class RunFolder(ExitStack):
         if self.config.privacy.is_on:
             return "Lower optim.lr and resume. A private run cannot go back, since that would spend its budget twice"
         again = f"The same command goes on from step {self.step}, past this batch. " * bool(self.infos)
-        step = keeping.last_healthy(self.infos)
+        step = checkpoint.last_healthy(self.infos)
         healthy = self.path / f"checkpoints/step_{step}" if step else self.config.train.resume_from
         if not healthy:
             return f"{again}There is no healthy checkpoint: start again in another train.out_dir, with a lower optim.lr"
