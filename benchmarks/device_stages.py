@@ -12,6 +12,7 @@ from functools import partial
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
@@ -26,7 +27,6 @@ from convert_weights import load_model, save_model
 from generate import Answer, decode
 from model import PRESETS, Llama, LlamaConfig, init_weights
 from support.running import hardware, memory
-from support.running.inputs import planned_shape
 from support.running.metrics import read_metrics
 from tokenizer import load_tokenizer
 
@@ -116,15 +116,26 @@ def compare(rows: list[dict[str, float]], expected: list[dict[str, float]]) -> s
 
 
 def take_steps(settings: dict[str, Any], device: torch.device) -> list[dict[str, float]]:
-    run = our_run(settings, hardware.World(device))
+    run = our_run(settings, train.World(device, 0, 1))
     check(run.compiler or device.type != "cuda", f"torch.compile needs {hardware.compiler_lacks(device)}")
     if run.private:  # two private runs can be compared only with the same examples, and without their noise
         noise = run.private._gaussian(torch.empty(10**6, device=device))
         check(abs(noise.std() - 1) < 0.01, "the private noise has the wrong standard deviation")
         run.private.random = np.random.default_rng(0)
         run.private._gaussian = torch.zeros_like
-    take_step = train.choose_step(run)
-    return [take_step(train.get_batch(run, step)) for step in range(1, STEPS + 1)]
+    return [measured_step(run, step) for step in range(1, STEPS + 1)]
+
+
+def measured_step(run: train.Run, step: int) -> dict[str, float]:
+    """A private step logs neither its loss nor its norm, so they are taken beside it."""
+    batch = train.get_batch(run, step)
+    if not run.private:
+        return train.take_step(run, batch)
+    with train.inference(run):
+        loss = train.evaluate(run.model, run.plan.tokenizer, run.plan.train, 8, 8, run.world)["loss"]
+    with mock.patch.object(train, "update", wraps=train.update) as update:
+        train.take_step(run, batch)
+    return {"loss": loss, "grad_norm": update.call_args.args[1]}
 
 
 def feature(name: str, folder: Path) -> Iterator[str]:
@@ -191,9 +202,9 @@ def generation(folder: Path) -> Iterator[str]:
 def planned_peak(settings: dict[str, Any], ranks: int) -> float:
     """The dry run's, in bytes. The stage is skipped if the device has less."""
     parsed = config.parse(flags({"data.train": "@stdlib"} | settings))
-    config.resolve(parsed, ranks)
-    model = train.empty_model(parsed, planned_shape(parsed), DEVICE)
-    peak = memory.estimate(parsed, model, DEVICE, ranks, partial(train.make_optimizer, parsed), IS_GPU)["peak"]
+    train.resolve(parsed, ranks)
+    model = train.empty_model(parsed, train.shape_of(parsed, None), DEVICE)
+    peak = memory.estimate(parsed, model, DEVICE, ranks, IS_GPU)["peak"]
     if peak > hardware.total_memory(DEVICE):
         raise Skipped(f"this needs about {peak / 2**30:.0f} GB, which is more than the device has")
     return peak
@@ -237,7 +248,7 @@ def rank_0_of_8(_folder: Path) -> Iterator[str]:
         settings |= {"model.vocab_size": 8192, "data.seq_len": 256}
     planned = planned_peak(settings, ranks=8) / 2**20
     dist.init_process_group("fake", rank=0, world_size=8, store=FakeStore())
-    world = hardware.World(DEVICE, rank=0, size=8)
+    world = train.World(DEVICE, rank=0, size=8)
     world.add_up = lambda *values: [4.0 for value in values if value.item() is not None]  # waits, as the real one does
     run = our_run(settings, world)
     for step in (1, 2, 3):

@@ -46,11 +46,11 @@ def theirs(path: str, private: bool) -> Work:
     import peft
     import transformers
 
+    from config import PROJECTIONS
     from support.formats.model_folders import open_weights
     from support.reading.datasets import open_data
     from support.reading.kinds import Reading
     from support.running import hardware
-    from config import PROJECTIONS
 
     data = open_data([path], open_weights(MODEL).tokenizer, 512, Reading(("question", "answer")))
     steps = count(1)

@@ -1,6 +1,5 @@
 """Whatever is done to a user's file, each reader gives a result or one of the errors that commands explain."""
 
-import base64
 import gzip
 import json
 import lzma

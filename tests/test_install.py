@@ -118,5 +118,7 @@ def f():
 def test_no_module_of_ours_is_imported_by_a_string_which_the_wheel_would_not_rewrite():
     names = "|".join(path.stem for path in ROOT.glob("[a-z]*.py"))
     for path in [*ROOT.glob("*.py"), *ROOT.glob("support/**/*.py")]:
-        found = re.search(rf'(import_module|require|sys\.modules)[(\[]"({names}|support[.\w]*)"', path.read_text(encoding="utf-8"))
+        found = re.search(
+            rf'(import_module|require|sys\.modules)[(\[]"({names}|support[.\w]*)"', path.read_text(encoding="utf-8")
+        )
         assert not found, (path.name, found)

@@ -12,10 +12,10 @@ from torch import nn
 
 import quant
 from convert_weights import load_model
+from data import load_corpus
 from evaluate import evaluate
 from optim import AdamW, step_in_backward
 from quant import convert, int_matmul
-from support.reading.corpus import load_corpus
 
 from helpers import (
     FROM_INIT,

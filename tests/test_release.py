@@ -47,7 +47,9 @@ def test_a_released_run_on_its_defaults_resumes_to_its_own_losses_and_weights(re
         shutil.copytree(tmp_path / "old", tmp_path / name, ignore=shutil.ignore_patterns("step_6", "best", "model"))
         train.train(config.parse([*words, "--train.out_dir", str(tmp_path / name)]))
         for key in ("loss", "val_loss"):
-            assert column(rows_of(tmp_path / name), key) == pytest.approx(column(rows_of(tmp_path / "old"), key), abs=1e-5)
+            assert column(rows_of(tmp_path / name), key) == pytest.approx(
+                column(rows_of(tmp_path / "old"), key), abs=1e-5
+            )
         assert_same_weights(tmp_path / "old", tmp_path / name, atol=1e-5)
     assert train.train(config.parse(typed)) == tmp_path / "old/model"
     assert load_model(tmp_path / "old")[1].encode("a") == [97]

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from data import Corpus, load_corpus  # noqa: F401
+from data import Corpus
 from support.reading.cache import Create, Request, Writer, cached
 from support.reading.documents import Content, read_documents
 from support.reading.files import BLOCK

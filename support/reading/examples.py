@@ -54,6 +54,7 @@ def _write(request: Request, create: Create, report: Report) -> None:
             report.unused.update(part.unused)
             report.controls.update(part.controls)
             report.truncated += part.truncated
+            report.chats += part.chats
     report.only_for = request.seq_len if report.truncated or report.left_out[TOO_LONG] else 0
     report.fingerprint = writer.hash_of_all.hexdigest()[:32]
 
@@ -80,7 +81,7 @@ def _encode_job(request: Request, job: Job) -> Done:
         unused: list[str] = []
         try:
             with as_mistake(where):
-                ids, labels = _tokens(request, row, unused, texts)
+                ids, labels = _tokens(request, row, unused, texts, report)
             examples.append(_cut(ids, labels, request.seq_len, report))
         except LeftOut as reason:
             report.left_out[str(reason)] += 1
@@ -91,7 +92,9 @@ def _encode_job(request: Request, job: Job) -> Done:
     return file, examples, report
 
 
-def _tokens(request: Request, row: Row, unused: list[str], texts: list[str]) -> tuple[np.ndarray, np.ndarray]:
+def _tokens(
+    request: Request, row: Row, unused: list[str], texts: list[str], report: Report
+) -> tuple[np.ndarray, np.ndarray]:
     """A row's ids and labels. The names of fields that nothing reads go to `unused`, and its text to `texts`."""
     tokenizer = request.tokenizer
     meaning = interpret(row, request.reading.fields, "text", unused)
@@ -101,6 +104,7 @@ def _tokens(request: Request, row: Row, unused: list[str], texts: list[str]) -> 
             ids, spoken = tokenizer.encode_chat(meaning)
         except Refused as error:
             raise LeftOut(f"refused by the chat template ({error})") from None
+        report.chats += 1
         texts += [turn["content"] for turn in meaning]
         return np.array(ids), np.where(spoken, ids, IGNORE)
     if isinstance(meaning, str):

@@ -14,6 +14,7 @@ class Report:
     left_out: Counter[str] = field(default_factory=Counter)  # a reason -> rows
     unused: Counter[str] = field(default_factory=Counter)  # a field that nothing reads -> rows that fill it
     controls: Counter[str] = field(default_factory=Counter)  # a control token -> times it is spelt and stays text
+    chats: int = 0  # examples that the chat template laid out
     truncated: int = 0  # examples that lost some targets to seq_len
     longest: int = 0  # the tokens that the longest example feeds to a model
     only_for: int = 0  # the seq_len, if another would have given other tokens

@@ -70,7 +70,9 @@ def _plain_errors() -> Iterator[None]:
 class _Writer(dcp.FileSystemWriter):
     def write_data(self, plan: Any, planner: Any) -> Any:
         """torch keeps a host copy of every tensor until its file closes, so write many small files and not one."""
-        sizes = (item.tensor_data.chunk.sizes.numel() * item.tensor_data.properties.dtype.itemsize for item in plan.items)
+        sizes = (
+            item.tensor_data.chunk.sizes.numel() * item.tensor_data.properties.dtype.itemsize for item in plan.items
+        )
         ends = dict(zip(map(id, plan.items), accumulate(sizes), strict=True))
         results = []
         for number, items in groupby(plan.items, lambda item: ends[id(item)] // FILE_BYTES):

@@ -21,7 +21,6 @@ from typing import Any
 
 import torch
 
-from support.running.coordination import World as World
 from support.running.messages import Mistake, say
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}

@@ -184,6 +184,8 @@ def give_first_weights(model: Model, config: Config, plan: Plan) -> None:
         device = next(model.parameters()).device
         check_agreement({"its kind of device, which would draw other first weights": hardware.describe(device)})
     is_rounded = torch.bfloat16 in (model.compute_dtype, model.head_weight.dtype)
+    if config.has_lora and plan.initial and plan.initial.is_merged:  # only a stored run, whose base must stay as it was
+        is_rounded = False
 
     def read(name: str) -> Tensor:
         shape = model.get_parameter(name).shape
@@ -199,8 +201,6 @@ def give_first_weights(model: Model, config: Config, plan: Plan) -> None:
         source = name if name in plan.initial.tensors else former_norm(name)
         if not source:
             return torch.ones(shape)
-        if config.has_lora:
-            return plan.initial.read(source)
         return plan.initial.read_for(source, torch.bfloat16 if is_rounded else torch.float32)
 
     fill(model, read)

@@ -9,9 +9,10 @@ import torch.nn.functional as F
 
 import quant
 from config import Config
-from data import has_examples
+from data import parts_of
 from model import PRESETS, Model
 from privacy import epsilon_for
+from support.formats.model_mark import check_cache
 from support.reading import chat
 from support.reading.report import describe_data
 from support.running import hardware, memory
@@ -49,12 +50,15 @@ def check_machine(
 
 def check_new_run(config: Config, plan: Plan) -> None:
     """A run that has begun goes on as it began, so these hold for new ones only."""
+    if config.train.sample_tokens:
+        check_cache(plan.shape)
     preset = PRESETS.get(config.model.preset or "")
     if preset and preset.vocab_size and not (config.data.tokenizer or config.model.init or config.model.vocab_size):
         raise Mistake(f"{config.model.preset} has a vocabulary of its own; set data.tokenizer to it, or to bytes")
     if config.privacy.is_on and (config.privacy.delta or 0) * len(plan.train) >= 1:
         raise Mistake(f"a privacy.delta of 1 / {len(plan.train):,} or more would give examples away; leave it on auto")
-    if has_examples(plan.train):
+    has_chats = any(part.report.chats for part in parts_of(plan.train))
+    if has_chats:
         chat.check_can_stop(plan.tokenizer)
     if not config.has_lora or not plan.initial:
         return
@@ -63,7 +67,7 @@ def check_new_run(config: Config, plan: Plan) -> None:
             "model.init is an adapter, and PEFT would put the new one on the bare base. Continue that adapter with "
             f"lora.init, or first merge it with `{command('convert_weights')}`"
         )
-    end = chat.end_of_turn_id(plan.tokenizer) if has_examples(plan.train) else None
+    end = chat.end_of_turn_id(plan.tokenizer) if has_chats else None
     if end is not None and end != plan.tokenizer.eos_id and _is_untrained(plan, end):
         raise Mistake(
             "model.init never learnt the token that ends a turn, and LoRA leaves the head as it is, so the model could "
