@@ -14,14 +14,14 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-ROOT = Path(__file__).resolve().parent.parent
-sys.path.insert(0, str(ROOT))
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 import torch
 
 from support.running import hardware
 from support.running.coordination import World
 
+ROOT = Path(__file__).resolve().parent.parent
 DEVICE = hardware.choose_device()
 # Does some work, and returns how much (tokens, examples or weights), or how much and in how many seconds.
 Work = Callable[[], Any]

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import config
+import train
 from convert_weights import load_model
 
 from helpers import FROM_INIT, assert_same_weights, column, flags, on_ranks, rows_of, run, write_examples

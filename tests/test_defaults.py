@@ -85,7 +85,7 @@ def test_a_resume_keeps_what_auto_chose_and_a_branch_chooses_anew(tmp_path, text
     run(tmp_path / "a", data, AUTO | {"optim.lr": 0.002}, stop_after=2)
     assert max(column(run(tmp_path / "a", data, AUTO), "lr")) == 0.002
     assert int(re.search(r"\nseq_len = (\d+)", (tmp_path / "a/config.toml").read_text())[1]) > 320
-    words = f"--config {tmp_path}/a/config.toml --train.resume_from {tmp_path}/a/checkpoints/step_2 --data.train"
+    words = f"--config {tmp_path}/a/config.toml --train.resume_from {tmp_path}/a/checkpoints/step_3 --data.train"
     train.train(config.parse([*words.split(), str(text_file), f"--train.out_dir={tmp_path}/b"]))
     assert "\nseq_len = 256" in (tmp_path / "b/config.toml").read_text()
 
