@@ -30,7 +30,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-Group = State = dict[str, Any]
+Group = dict[str, Any]
+State = dict[str, Any]
 Params = Iterable[Tensor] | Iterable[Group]
 Rule = Callable[..., Tensor]
 
@@ -640,7 +641,7 @@ def _works_on_shards(kind: Any, options: State, group: Group) -> bool:
             for _ in range(2):
                 p.grad = p.detach().exp()
                 optimizer.step()
-    except RuntimeError:
+    except (RuntimeError, AssertionError):  # how DTensor refuses an operator
         return False
     # State that is still to be summed over the ranks cannot be saved.
     is_partial = any(way.is_partial() for t in optimizer.state[split].values() for way in getattr(t, "placements", ()))

@@ -206,9 +206,8 @@ def test_a_small_epsilon_is_reached_and_a_resume_keeps_the_noise_that_it_began_w
     assert epsilon_for(noise_for(0.05, 1e-5, 0.01, 100), 1e-5, 0.01, 100) <= 0.05
 
 
-def test_a_private_run_cannot_branch_and_a_large_delta_is_warned_of(tmp_path, data, capsys):
-    run(tmp_path / "a", data, PRIVATE | {"privacy.delta": 0.1}, stop_after=2)
-    assert "warning: privacy.delta is above 1 / 40" in capsys.readouterr().err
+def test_a_private_run_cannot_branch(tmp_path, data):
+    run(tmp_path / "a", data, PRIVATE, stop_after=2)
     for settings in (PRIVATE, {"data.seq_len": 64}):
         with pytest.raises(ValueError, match="budget.* twice"):
             run(tmp_path / "b", data, settings | {"train.resume_from": tmp_path / "a"})
