@@ -248,7 +248,8 @@ def update(run: Run, grad_norm: float) -> None:
     clip = run.config.optim.clip
     if clip and grad_norm > clip:
         torch.nn.utils.clip_grads_with_norm_(run.model.parameters(), clip, run.world.to_device(grad_norm))
-    run.optimizer.step()
+    if not run.in_backward:  # which has updated each weight already
+        run.optimizer.step()
     run.optimizer.zero_grad()
 
 
