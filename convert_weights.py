@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
 
 import lora
 import quant
@@ -20,7 +19,7 @@ from model import Model
 from support.formats.export import SHARD_BYTES, chosen_dtype, export
 from support.formats.model_folders import Weights, fill, open_weights, skeleton
 from support.formats.model_mark import difference, mark_of
-from support.formats.tensor_files import Stored, read_finite
+from support.formats.weight_formats import Stored, read_finite
 from support.running.hardware import DTYPES, choose_device, compute_dtype
 from support.running.messages import Mistake, clear_errors, say
 from tokenizer import Tokenizer
@@ -29,10 +28,7 @@ from tokenizer import Tokenizer
 def load_model(
     source: str | Path, dtype: str = "auto", device: str = "auto", quant: str = "none", base: str = ""
 ) -> tuple[Model, Tokenizer]:
-    """A model for inference, and its tokenizer. By default the weights keep the dtype that they are stored in.
-
-    For an adapter, `base` takes the place of the base model that it names.
-    """
+    """A model for inference, in its stored dtype by default, and its tokenizer. `base` is as for --base."""
     weights = open_weights(source, base=base)  # all is checked, and nothing read yet
     tokenizer = weights.tokenizer
     if not weights.mark and (reason := difference(None, weights.config)):
@@ -46,14 +42,12 @@ def load_model(
 
     place = choose_device(device)
     stored = chosen_dtype(dtype, weights.dtype)
-    if weights.is_bitnet and quant != "none":
-        say(f"note: {weights.folder} is a BitNet, which is quantized already and runs as it is")
-    mode = "ternary" if weights.is_bitnet else quant
+    mode = "ternary" if weights.is_bitnet else quant  # a BitNet is quantized already
     model = skeleton(weights.config, stored, compute_dtype(stored, place), mode)
     if adapter:
         lora.attach(model, adapter.rank, adapter.alpha, adapter.layers)
 
-    def read(name: str) -> Tensor:
+    def read(name: str) -> torch.Tensor:
         if adapter and name in adapter.tensors:
             return adapter.tensors[name].read()
         return weights.read_for(name, stored) if mode == "none" else weights.read(name)
@@ -68,37 +62,29 @@ def save_model(
 ) -> Path:
     """Write a model in memory as a Hugging Face folder. Adapters are merged, into fp32. The model stays as it is."""
     model = getattr(model, "_orig_mod", model)  # inside torch.compile
-    if not isinstance(model, Model):
-        raise Mistake(f"save_model takes a Llama or a Megabyte of model.py, and not a {type(model).__name__}")
-    if any(hasattr(parameter, "device_mesh") for parameter in model.parameters()):
-        raise Mistake("this model is sharded; load its full state dict into one that is not, and save that")
+    if not isinstance(model, Model) or any(hasattr(parameter, "device_mesh") for parameter in model.parameters()):
+        raise Mistake("save_model takes a Llama or a Megabyte of model.py, and not a wrapped or a sharded one")
     if tokenizer.vocab_size > model.config.vocab_size:
         raise Mistake(f"the tokenizer has {tokenizer.vocab_size} tokens, but the model {model.config.vocab_size}")
     is_bitnet = any(p.recipe.mode in ("bitnet", "ternary") for p in model.parameters() if hasattr(p, "recipe"))
     # A folder holds a config and weights, so a module that was swapped in memory would be lost without a trace.
-    built = skeleton(model.config, torch.float32, torch.float32, "bitnet" if is_bitnet else "none")
-    kinds = {name: type(module) for name, module in built.named_modules()}
+    built = dict(skeleton(model.config, torch.float, torch.float, "bitnet" if is_bitnet else "none").named_modules())
     for name, module in model.named_modules():
-        if type(module) is not kinds.get(name):
-            raise Mistake(
-                f"{name or 'this model'} is a {type(module).__name__}, which model.py does not build from this config, "
-                "so it could not be loaded again; make the change in model.py"
-            )
+        if type(module) is not type(built.get(name)):
+            raise Mistake(f"{name or 'it'} is a {type(module).__name__}, which would not load; change model.py instead")
 
     read = partial(read_finite, partial(_floats, model), where="this model")
-    tensors = {name: Stored(p.shape, p.dtype, partial(read, name)) for name, p in model.named_parameters()}
-    plain = {name: stored for name, stored in tensors.items() if ".lora_" not in name}
-    # After lora.merge, only its fp32 matrices among narrower ones show that a model had adapters.
-    is_merged = len(plain) < len(tensors) or len({stored.dtype for stored in plain.values()}) > 1
+    tensors = {n: Stored(p.shape, p.dtype, partial(read, n)) for n, p in model.named_parameters() if ".lora_" not in n}
     folder = Path(folder).expanduser()
     declared = getattr(model, "declared", {})
-    weights = Weights(folder, model.config, plain, is_bitnet, declared, mark_of(model.config), is_merged=is_merged)
+    weights = Weights(folder, folder, model.config, tensors, is_bitnet, declared, mark_of(model.config))
+    weights.is_merged = any(hasattr(module, "lora_A") for module in model.modules())
     weights.tokenizer = tokenizer
     export(weights, folder, dtype, overwrite=overwrite)
     return folder
 
 
-def _floats(model: nn.Module, name: str) -> Tensor:
+def _floats(model: Model, name: str) -> torch.Tensor:
     """One weight as plain floats on the CPU, whether it is quantized or has an adapter."""
     parameter = model.get_parameter(name)
     layer: Any = model.get_submodule(name.rpartition(".")[0])

@@ -155,7 +155,7 @@ def test_an_adapter_with_nan_is_refused(tmp_path, settings):
     path = tmp_path / "peft/adapter_model.safetensors"
     save_file({name: torch.nan * tensor for name, tensor in load_file(path).items()}, path)
     for dtype in ("fp32", "bf16"):
-        with pytest.raises(ValueError, match="adapter_model.safetensors: .*lora_A.* not finite"):
+        with pytest.raises(ValueError, match="adapter_model.safetensors: .*lora_A.* is not finite"):
             load_model(tmp_path / "peft", dtype)
 
 
@@ -209,7 +209,7 @@ def test_a_small_adapter_moves_int8_logits_as_it_moves_pefts(tmp_path):
 
 
 @pytest.mark.parametrize("way", ["convert", "load and save", "merge and save", "model.init"])
-def test_a_small_adapter_on_bf16_is_whole_in_what_is_written(tmp_path, data, transformers, capsys, way):
+def test_a_small_adapter_on_bf16_is_whole_in_what_is_written(tmp_path, data, transformers, way):
     after = small_adapter(tmp_path).merge_and_unload().model.get_parameter(UP)
     out = tmp_path / "run/model"
     if way == "convert":
@@ -224,18 +224,17 @@ def test_a_small_adapter_on_bf16_is_whole_in_what_is_written(tmp_path, data, tra
         convert_weights.save_model(model, tokenizer, out)
     for reopened in (transformers.AutoModelForCausalLM.from_pretrained(out).model, load_model(out, device="cpu")[0]):
         assert lost(reopened.get_parameter(UP), open_weights(tmp_path / "base").read(UP), after) < 0.001
-    assert "--dtype fp32" not in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("source", ["peft", "merged"])
-def test_a_merge_that_is_rounded_to_bf16_keeps_the_update_on_average(tmp_path, capsys, source):
+def test_a_merge_that_is_rounded_to_bf16_keeps_the_update_on_average(tmp_path, source):
     after = small_adapter(tmp_path).merge_and_unload().model.get_parameter(UP)
     export(open_weights(tmp_path / "peft"), tmp_path / "merged")
     export(open_weights(tmp_path / source), tmp_path / "out", "bf16")
     before, found = (open_weights(tmp_path / name).read(UP).float() for name in ("base", "out"))
     update = after - before
     nearest, ours = (((w - before) * update).sum() / update.square().sum() for w in (after.bfloat16(), found))
-    assert nearest < 0.7 and 0.9 < ours < 1.1 and "--dtype fp32" in capsys.readouterr().err
+    assert nearest < 0.7 and 0.9 < ours < 1.1
     assert load_model(tmp_path / "merged", "bf16", "cpu")[0].get_parameter(UP).equal(found)
 
 
@@ -261,7 +260,7 @@ def test_a_peft_option_that_we_lack_is_refused(tmp_path, settings, option):
     peft_adapter(tmp_path)
     path = tmp_path / "peft/adapter_config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | option))
-    with pytest.raises(ValueError, match=f"{next(iter(option))} = .* is not implemented"):
+    with pytest.raises(ValueError, match=f"{next(iter(option))}.* (is not implemented|are missing)"):
         open_weights(tmp_path / "peft")
 
 

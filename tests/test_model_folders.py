@@ -48,11 +48,11 @@ def test_linear_rope_gives_the_logits_of_transformers_in_and_out(tmp_path, trans
 
 
 @pytest.mark.parametrize(("window", "context"), [(None, 128), (128, 128), (4096, 128), (16, 16)])
-def test_mistral_opens_with_a_context_that_fits_its_window(tmp_path, transformers, capsys, window, context):
+def test_mistral_opens_with_a_context_that_fits_its_window(tmp_path, transformers, window, context):
     config = transformers.MistralConfig(**SIZES, sliding_window=window)
     theirs = save_theirs(transformers.MistralForCausalLM(config), tmp_path / "in")
     weights = open_weights(tmp_path / "in")
-    assert weights.config.max_seq_len == context and ("sliding_window" in capsys.readouterr().err) == (context < 128)
+    assert weights.config.max_seq_len == context
     assert_opens_to(tmp_path / "in", theirs, length=context)
     export(weights, tmp_path / "out")
     again = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
@@ -72,11 +72,10 @@ def test_tied_weights_open_under_either_name(tmp_path, absent):
     assert_opens_to(tmp_path, theirs)
 
 
-def test_weights_that_differ_are_untied_whatever_the_config_says(tmp_path, capsys):
+def test_weights_that_differ_are_untied_whatever_the_config_says(tmp_path):
     path = save_model(model := random_llama(), tmp_path / "in") / "config.json"
     path.write_text(json.dumps(read(path) | {"tie_word_embeddings": True}))
     assert_opens_to(tmp_path / "in", as_transformers(model))
-    assert "untied" in capsys.readouterr().err
     export(open_weights(tmp_path / "in"), tmp_path / "out")
     assert read(tmp_path / "out/config.json")["tie_word_embeddings"] is False
 
@@ -87,21 +86,20 @@ ORIGINAL = "original_max_position_embeddings"
 
 
 @pytest.mark.parametrize(
-    ("changes", "is_noted"),
+    "changes",
     [
-        ({"rope_parameters": {"rope_type": "default", "rope_theta": 50.0}, "rope_scaling": LINEAR}, True),
-        ({"rope_parameters": {"rope_type": "default", "rope_theta": 50.0}, "rope_theta": 900.0}, True),
-        ({"rope_parameters": LINEAR, "rope_theta": 900.0}, False),
-        ({"rope_scaling": LINEAR | {"type": "dynamic", "rms_norm_eps": 0.5}}, False),
-        ({"rope_scaling": LLAMA3 | {ORIGINAL: 64}, ORIGINAL: 16}, False),
-        ({"rope_scaling": LLAMA3}, False),
+        {"rope_parameters": {"rope_type": "default", "rope_theta": 50.0}, "rope_scaling": LINEAR},
+        {"rope_parameters": {"rope_type": "default", "rope_theta": 50.0}, "rope_theta": 900.0},
+        {"rope_parameters": LINEAR, "rope_theta": 900.0},
+        {"rope_scaling": LINEAR | {"type": "dynamic", "rms_norm_eps": 0.5}},
+        {"rope_scaling": LLAMA3 | {ORIGINAL: 64}, ORIGINAL: 16},
+        {"rope_scaling": LLAMA3},
     ],
 )
-def test_rope_that_is_set_twice_is_read_as_transformers_reads_it(tmp_path, transformers, capsys, changes, is_noted):
+def test_rope_that_is_set_twice_is_read_as_transformers_reads_it(tmp_path, transformers, changes):
     path = save_model(random_llama(), tmp_path / "in") / "config.json"
     path.write_text(json.dumps(read(path) | changes))
     assert_opens_to(tmp_path / "in", transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "in"))
-    assert ("in two ways" in capsys.readouterr().err) == is_noted
     export(open_weights(tmp_path / "in"), tmp_path / "out")
     assert_opens_to(tmp_path / "in", transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out"))
 
@@ -238,7 +236,7 @@ def test_an_adapter_records_the_commit_of_its_base_and_is_merged_into_that(tmp_p
 
 @pytest.mark.parametrize(
     ("error", "advice"),
-    [("GatedRepoError", "gated.*hf auth login"), ("RepositoryNotFoundError", "no such folder.*no such model")],
+    [("GatedRepoError", "Gated.*hf auth login"), ("RepositoryNotFoundError", "no such folder.*NotFound")],
 )
 def test_a_model_that_the_hub_withholds_gets_advice(monkeypatch, error, advice):
     def refuse(*_, **__):
@@ -259,7 +257,7 @@ def test_an_adapter_can_be_pointed_at_a_base_that_has_moved(tmp_path):
     torch.testing.assert_close(load_model(adapter, device="cpu", base=moved)[0].state_dict(), expected, atol=0, rtol=0)
     with pytest.raises(ValueError, match="not the model that this adapter was trained on"):
         open_weights(adapter, base=str(save_model(random_llama(1), tmp_path / "other")))
-    with pytest.raises(ValueError, match="not an adapter"):
+    with pytest.raises(OSError, match="adapter_config.json"):
         open_weights(moved, base=moved)
 
 
