@@ -188,7 +188,7 @@ def _llama_from_json(document: dict[str, Any], saved: dict[str, Any]) -> LlamaCo
     }
     original = "original_max_position_embeddings"  # of this one, the one outside wins
     scaling = _scaling_from_json(rope | {original: document.get(original, rope.get(original, values["max_seq_len"]))})
-    values["rope_scaling"] = scaling and saved.get("rope_scaling", {}) | scaling
+    values["rope_scaling"] = scaling and _from_plain(saved.get("rope_scaling", {}) | scaling, RopeScaling)
     values["max_seq_len"] = min(values["max_seq_len"], _window(document) or values["max_seq_len"])
     return _from_plain(saved | values, LlamaConfig)
 
