@@ -5,7 +5,6 @@
 The text is cut into windows that do not overlap, and every token is a target exactly once, end-of-text included.
 """
 
-import argparse
 import json
 import math
 
@@ -21,8 +20,8 @@ from support.reading.datasets import open_data
 from support.reading.kinds import Reading
 from support.reading.report import notes
 from support.running.coordination import World
-from support.running.flags import add_model_arguments
 from support.running.messages import Mistake, as_mistake, clear_errors, say
+from support.running.session import model_parser
 from tokenizer import Tokenizer
 
 
@@ -31,6 +30,28 @@ def evaluate(
 ) -> dict[str, float]:
     """Over all of `data`, or over `limit` evenly spaced rows of it. The ranks of `world` share the rows."""
     return _scores(*_totals(model, tokenizer, data, batch_size, limit, world))
+
+
+@torch.no_grad()
+def _totals(model: Model, tokenizer: Tokenizer, data: Data, batch_size: int, limit: int, world: World | None) -> list:
+    world = world or World(next(model.parameters()).device, rank=0, size=1)
+    count = min(limit or len(data), len(data))
+    indices = [i * len(data) // count for i in range(count)]
+    losses = []
+    byte_count = 0  # of the text that the targets stand for
+    for rows in tqdm(micro_batches(indices, batch_size, world.rank, world.size), leave=False, delay=2, disable=None):
+        inputs, targets = data.batch(rows)
+        byte_count += tokenizer.count_bytes(targets[targets != IGNORE], previous=inputs[targets != IGNORE])
+        hidden = model.hidden(world.to_device(inputs))
+        losses.append(summed_cross_entropy(hidden, model.head_weight, world.to_device(targets), model.logits))
+    nats, text_bytes = world.add_up(torch.stack(losses).sum(), losses[0].new_tensor(byte_count))
+    return [nats, data.count(indices)[1], text_bytes]
+
+
+def _scores(nats: float, tokens: float, size: float) -> dict[str, float]:
+    loss = nats / tokens
+    bpb = nats / math.log(2) / (size or tokens)
+    return {"loss": loss, "perplexity": math.exp(min(loss, 700)), "bpb": bpb, "tokens": tokens}
 
 
 def validation_scores(
@@ -42,41 +63,13 @@ def validation_scores(
     # Together, as if the rows were drawn by the weights, as training draws them, or else were all scored.
     sizes = np.array([len(part) for part in parts.values()])
     scales = np.array(getattr(val, "weights", ()) or sizes) / np.minimum(limit or sizes, sizes)
-    scores = _scores(*(scales @ list(totals.values())).tolist())
+    together = _scores(*(scales @ list(totals.values())).tolist())
     own = {f"val_loss/{name}": nats / tokens for name, (nats, tokens, _) in totals.items() if name}
-    return {"val_loss": scores["loss"], "val_bpb": scores["bpb"]} | own
+    return {"val_loss": together["loss"], "val_bpb": together["bpb"]} | own
 
 
-@torch.no_grad()
-def _totals(
-    model: Model, tokenizer: Tokenizer, data: Data, batch_size: int, limit: int, world: World | None
-) -> tuple[float, float, float]:
-    """The summed loss, the number of targets, and the bytes of text that those stand for."""
-    world = world or World(next(model.parameters()).device, rank=0, size=1)
-    count = min(limit or len(data), len(data))
-    indices = [i * len(data) // count for i in range(count)]
-    batches = micro_batches(indices, batch_size, world.rank, world.size)
-    losses = []
-    byte_count = 0
-    for rows in tqdm(batches, desc="evaluating", leave=False, delay=2, disable=None):
-        inputs, targets = data.batch(rows)
-        byte_count += tokenizer.count_bytes(targets[targets != IGNORE], previous=inputs[targets != IGNORE])
-        hidden = model.hidden(world.to_device(inputs))
-        losses.append(summed_cross_entropy(hidden, model.head_weight, world.to_device(targets), model.logits))
-    total = torch.stack(losses).sum()
-    nats, text_bytes = world.add_up(total, total.new_tensor(byte_count))
-    return nats, data.count(indices)[1], text_bytes
-
-
-def _scores(nats: float, tokens: float, text_bytes: float) -> dict[str, float]:
-    loss = nats / tokens
-    bits_per_byte = nats / math.log(2) / (text_bytes or tokens)
-    return {"loss": loss, "perplexity": math.exp(min(loss, 700)), "bpb": bits_per_byte, "tokens": tokens}
-
-
-def _parse() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description="Print a model's loss, perplexity and bits per byte as JSON.")
-    add_model_arguments(parser)
+def main() -> None:
+    parser = model_parser("Print a model's loss, perplexity and bits per byte as JSON.")
     add = parser.add_argument
     add("--data", nargs="+", action="extend", required=True, metavar="FILE", help="files, folders or globs")
     add("--seq_len", type=int, help="default: the model's context, and for text at most 2048")
@@ -90,11 +83,7 @@ def _parse() -> argparse.Namespace:
     add("--token_dtype", choices=["uint16", "uint32"], help="the type of the ids in .bin files without a header")
     add("--special_tokens", nargs="+", default=[], metavar="NAME", help="control tokens that the data may spell")
     add("--cache_dir", default="", help="where the tokens of text are kept; default: ~/.cache/flatllama")
-    return parser.parse_args()
-
-
-def main() -> None:
-    args = _parse()
+    args = parser.parse_args()
     with clear_errors():
         fields = tuple(name for name in (args.prompt_field, args.response_field) if name)
         if len(fields) == 1 or (fields and args.raw):
@@ -104,19 +93,16 @@ def main() -> None:
             tokenizer.allow(args.special_tokens or tokenizer.allowed)
         reading = Reading(fields, args.text_field, args.encoding, args.token_dtype, args.raw, tuple(args.exclude))
         context = model.config.max_seq_len
-        seq_len = context if args.seq_len is None else args.seq_len
-        if not 1 <= seq_len <= context:
+        if args.seq_len is not None and not 1 <= args.seq_len <= context:
             raise Mistake(f"--seq_len must be from 1 to this model's context, which is {context:,}")
+        seq_len = args.seq_len or context
+        window = args.seq_len or min(context, 2048)
         data = open_data(args.data, tokenizer, seq_len, reading, args.cache_dir)
-        if isinstance(data, Examples):
-            seq_len = max(data.count([row])[0] for row in range(len(data)))
-        elif args.seq_len is None and seq_len > 2048:  # text loses nothing to shorter windows, and is cached by now
-            seq_len = 2048
-            data = open_data(args.data, tokenizer, seq_len, reading, args.cache_dir)
+        if window < seq_len and not isinstance(data, Examples):  # text loses nothing by it, and is cached by now
+            data = open_data(args.data, tokenizer, window, reading, args.cache_dir)
         for line in notes([data.report]):
             say(line)
-
-        scores = evaluate(model, tokenizer, data, max(1, args.batch_size or 4096 // seq_len))
+        scores = evaluate(model, tokenizer, data, max(1, args.batch_size or 4096 // window))
         if not math.isfinite(scores["loss"]):
             raise Mistake(f"{args.model}: the loss is not finite; its weights are damaged, or need --dtype fp32")
         counts = {  # with what the score does not cover

@@ -6,14 +6,11 @@
 From Python, with any model in memory: `generate(model, tokenizer, "Once upon a time", max_new_tokens=50)`.
 """
 
-import argparse
-import secrets
 import sys
 import zlib
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -22,26 +19,21 @@ from torch import Tensor
 from convert_weights import load_model
 from model import KVCache, Model, blocks_of
 from support.formats.model_mark import check_cache
-from support.reading.prompts import read_prompts
-from support.running.flags import add_model_arguments
 from support.running.hardware import Compiler, find_compiler, tune_malloc
 from support.running.messages import Mistake, as_mistake, clear_errors
-from support.running.session import Session
-from tokenizer import ByteTokenizer, Message, TextStream, Tokenizer
+from support.running.session import model_parser, run_session
+from tokenizer import ByteTokenizer, TextStream, Tokenizer
 
 PREFILL_CHUNK = 512  # a long prompt goes in by parts, which bounds the attention mask
 CACHE_AHEAD = 2048  # a cache has room for so many new tokens, or for as many as it starts with
 COMPILE_PAYS_FROM = 2e11  # weights × new tokens, on a CPU
 CHARACTERS_PER_TOKEN = 64  # far above the mean of any real text, so a prompt that is longer still is refused unread
-TOO_LONG = "the prompt is {} long, but this model reads at most {:,} tokens; shorten it"
-
-Prompt = str | bytes | list[Message]
 
 
 def generate(
     model: Model,
     tokenizer: Tokenizer,
-    prompts: Prompt | Sequence[Prompt],
+    prompts: Any,
     max_new_tokens: int = 256,
     temperature: float = 0.8,
     top_k: int = 0,
@@ -62,25 +54,21 @@ def generate(
     if not (temperature >= 0 and top_k >= 0 and 0 < top_p <= 1 and max_new_tokens >= 0):
         raise Mistake("temperature, top_k and max_new_tokens cannot be negative, and top_p is above 0 and at most 1")
     check_cache(model.config)
-    is_one = not isinstance(prompts, Collection) or isinstance(prompts, str | bytes | dict)
-    is_one = is_one or any(isinstance(turn, dict) for turn in prompts)  # the turns of one conversation
-    seed = secrets.randbits(63) if seed is None else seed
-    rows: Any = [prompts] if is_one else prompts
+    is_one = not isinstance(prompts, list | tuple) or any(isinstance(turn, dict) for turn in prompts)
+    seed = torch.Generator().seed() if seed is None else seed
     answers = []
-    for row, prompt in enumerate(rows):
+    for row, prompt in enumerate([prompts] if is_one else prompts):
         ids = encode_prompt(tokenizer, prompt, model.config.max_seq_len)
-        number = row_numbers[row] if row_numbers else row
-        row_seed = zlib.crc32(f"{seed} {number}".encode()) if number else seed % 2**63
-        answers.append(
-            Answer(tokenizer, prompt, ids, max_new_tokens, stop, row_seed, on_text and partial(on_text, row))
-        )
+        n = row_numbers[row] if row_numbers else row
+        key = zlib.crc32(f"{seed} {n}".encode()) if n else seed % 2**63
+        answers.append(Answer(tokenizer, prompt, ids, max_new_tokens, stop, key, on_text and partial(on_text, row)))
 
     def choose(logits: Tensor, draws: Tensor) -> Tensor:  # ids beyond the tokenizer's only pad the vocabulary
         return pick(logits[:, : tokenizer.vocab_size], temperature, top_k, top_p, draws)
 
     while unfinished := [answer for answer in answers if answer.left]:  # once, unless the cache fills
         decode(model, unfinished, choose, compiler)
-    return answers[0].result() if is_one else [answer.result() for answer in answers]
+    return answers[0].text if is_one else [answer.text for answer in answers]
 
 
 @torch.no_grad()
@@ -91,13 +79,12 @@ def decode(model: Model, answers: list["Answer"], choose: Callable[..., Tensor],
     prompt may end a few slots early, and begins its answer while the others are still fed their own tokens.
     """
     context = model.config.max_seq_len
-    patch = model.config.patch_size
     as_tensor = partial(torch.tensor, device=next(model.parameters()).device)
     for answer in answers:
         if len(answer.ids) > context:  # it has filled the context, and forgets its older half
             del answer.ids[: -max(1, context // 2)]
     longest = max(len(answer.ids) for answer in answers)
-    padding = [(longest - len(answer.ids)) // patch * patch for answer in answers]
+    padding = [(longest - len(a.ids)) // model.config.patch_size * model.config.patch_size for a in answers]
     rows = list(zip(padding, answers, strict=True))
     room = min(max(answer.left for answer in answers) - 1, max(CACHE_AHEAD, longest), context - longest)
     cache: Any = model.new_cache(as_tensor(padding), longest + room)
@@ -124,39 +111,35 @@ def pick(logits: Tensor, temperature: float, top_k: int, top_p: float, draws: Te
     """One token for each row of (batch, vocab) logits, given (batch, 1) uniform numbers."""
     if temperature == 0:
         return logits.argmax(-1)
-    logits = logits.float()
     ids = None
     if top_k or top_p < 1:
-        logits, ids = logits.topk(min(top_k or logits.shape[-1], logits.shape[-1]))  # likeliest first
-    probabilities = ((logits - logits.amax(-1, keepdim=True)) / max(temperature, 1e-30)).softmax(-1)
+        logits, ids = logits.float().topk(min(top_k or logits.shape[-1], logits.shape[-1]))  # likeliest first
+    probabilities = ((logits.float() - logits.amax(-1, keepdim=True)) / max(temperature, 1e-30)).softmax(-1)
     if top_p < 1:  # keep the fewest likeliest tokens that add up to top_p
-        likelier = probabilities.cumsum(-1) - probabilities
-        probabilities.masked_fill_(likelier >= top_p, 0)
+        probabilities.masked_fill_(probabilities.cumsum(-1) - probabilities >= top_p, 0)
     # Lay the probabilities end to end, and see in whose stretch the number falls.
-    cumulative = probabilities.cumsum(-1)
-    choice = torch.searchsorted(cumulative, draws.to(logits.device) * cumulative[:, -1:]).clamp(
-        max=logits.shape[-1] - 1
-    )
+    ends = probabilities.cumsum(-1)
+    choice = torch.searchsorted(ends, draws.to(ends.device) * ends[:, -1:]).clamp(max=ends.shape[-1] - 1)
     return (choice if ids is None else ids.gather(1, choice))[:, 0]
 
 
-def encode_prompt(tokenizer: Tokenizer, prompt: Prompt, context: int = sys.maxsize) -> list[int]:
-    is_chat = isinstance(prompt, list | tuple) and all(isinstance(turn, dict) for turn in prompt)
-    if not (is_chat or isinstance(prompt, str) or (isinstance(prompt, bytes) and isinstance(tokenizer, ByteTokenizer))):
-        raise Mistake('a prompt is a text, a list of turns with "role" and "content", or bytes for the bytes tokenizer')
-    length = len(prompt) if isinstance(prompt, str | bytes) else sum(len(str(turn.get("content"))) for turn in prompt)
+def encode_prompt(tokenizer: Tokenizer, prompt: Any, context: int) -> list[int]:
+    too_long = f"but this model reads at most {context:,} tokens; shorten it"
+    length = len(prompt if isinstance(prompt, bytes) else str(prompt))
     if length > CHARACTERS_PER_TOKEN * context:
-        raise Mistake(TOO_LONG.format(f"{length:,} characters", context))
-    if isinstance(prompt, bytes):
-        ids = list(prompt) or [tokenizer.start_id]
-    elif isinstance(prompt, str):
+        raise Mistake(f"the prompt is {length:,} characters long, {too_long}")
+    if isinstance(prompt, str):
         with as_mistake("the prompt"):
             ids = tokenizer.encode(prompt)
         ids = ids if ids and tokenizer.bos_id is None else [tokenizer.start_id, *ids]
+    elif isinstance(prompt, list | tuple) and all(isinstance(turn, dict) for turn in prompt):
+        ids = tokenizer.encode_chat(list(prompt))[0]
+    elif isinstance(prompt, bytes) and isinstance(tokenizer, ByteTokenizer):
+        ids = list(prompt) or [tokenizer.start_id]
     else:
-        ids = tokenizer.encode_chat(prompt)[0]
+        raise Mistake('a prompt is a text, a list of turns with "role" and "content", or bytes for the bytes tokenizer')
     if len(ids) > context:
-        raise Mistake(TOO_LONG.format(f"{len(ids):,} tokens", context))
+        raise Mistake(f"the prompt is {len(ids):,} tokens long, {too_long}")
     return ids
 
 
@@ -164,43 +147,37 @@ class Answer:
     """One row as it grows. Text that may yet turn out to be the start of a stop text is held back."""
 
     def __init__(
-        self, tokenizer: Tokenizer, prompt: Prompt, ids: list[int], count: int, stop: Any, seed: int, on_text: Any
+        self, tokenizer: Tokenizer, prompt: Any, ids: list[int], count: int, stop: Any, seed: int, on_text: Any
     ) -> None:
         self.ids = ids  # of the prompt and the answer, as far back as the model still sees them
         self.left = count  # so many more tokens, at most
         self.generator = torch.Generator().manual_seed(seed)  # its own, so that its batch does not matter
         self.draw = torch.rand(1, generator=self.generator)  # which decides its next token
-        self.is_raw = isinstance(prompt, bytes)  # then the text is Latin-1, which has a character for each byte
-        continues = isinstance(prompt, str) and prompt != ""
-        self.stream = TextStream(tokenizer, continues, "latin-1" if self.is_raw else "utf-8")
+        self.text: Any = b"" if isinstance(prompt, bytes) else ""
+        self.held = ""
+        encoding = "latin-1" if isinstance(prompt, bytes) else "utf-8"  # Latin-1 has a character for each byte
+        self.stream = TextStream(tokenizer, isinstance(prompt, str) and prompt != "", encoding)
         named = [tokenizer.special.get(str(s), s) for s in ([stop] if isinstance(stop, str) else stop or ())]
         self.stop_ids = set() if stop is None else {*tokenizer.stop_ids, *named}
         self.stop_texts = [text for text in named if isinstance(text, str) and text]
         self.on_text = on_text
-        self.text = ""
-        self.shown = 0  # so many characters of the text are final
 
     def add(self, token: int) -> None:
         self.ids.append(token)
         self.draw = torch.rand(1, generator=self.generator)
         self.left = 0 if token in self.stop_ids else self.left - 1
-        if token not in self.stop_ids:
-            self.text += self.stream.add(token)
-        if not self.left:
-            self.text += self.stream.finish()
-        start = self.shown
-        found = [self.text.index(text, start) for text in self.stop_texts if text in self.text[start:]]
-        if found:
-            self.text = self.text[: min(found)]
+        text = self.held + ("" if token in self.stop_ids else self.stream.add(token))
+        text += "" if self.left else self.stream.finish()
+        if found := [text.index(stop) for stop in self.stop_texts if stop in text]:
+            text = text[: min(found)]
             self.left = 0
-        beginnings = (n for text in self.stop_texts for n in range(len(text)) if self.text.endswith(text[:n]))
-        self.shown = len(self.text) - (max(beginnings, default=0) if self.left else 0)
+        beginnings = [stop[:n] for stop in self.stop_texts for n in range(len(stop)) if text.endswith(stop[:n])]
+        self.held = max(beginnings, key=len, default="") if self.left else ""
+        final = text.removesuffix(self.held)
+        piece = final.encode("latin-1") if isinstance(self.text, bytes) else final
+        self.text += piece
         if self.on_text:
-            self.on_text(self.result(start))
-
-    def result(self, start: int = 0) -> str | bytes:
-        text = self.text[start : self.shown]
-        return text.encode("latin-1") if self.is_raw else text
+            self.on_text(piece)
 
 
 # One decoding step, made fast.
@@ -245,9 +222,8 @@ def _graphed(step: Callable[[Tensor], Tensor], cache: KVCache) -> Callable[[Tens
     return replay
 
 
-def _arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description="Sample text from a model, or chat with it.")
-    add_model_arguments(parser)
+def main() -> None:
+    parser = model_parser("Sample text from a model, or chat with it.")
     add = parser.add_argument
     source = parser.add_mutually_exclusive_group()
     source.add_argument("--prompt", help="default: read from stdin")
@@ -264,27 +240,20 @@ def _arguments() -> argparse.Namespace:
     add("--batch_size", type=int, default=8, help="for --prompts; default: %(default)s")
     add("--compile", choices=["auto", "true", "false"], default="auto", help="default: on CUDA, and for long jobs")
     args = parser.parse_args()
-    if (args.system is not None and not args.chat) or args.batch_size < 1:
+    if args.batch_size < 1 or (args.system and not args.chat):
         parser.error("--system needs --chat, and --batch_size is at least 1")
     if args.raw and (args.chat or args.prompts or sys.stdout.isatty()):
         parser.error("--raw takes one plain prompt, and writes to a file or a pipe")
-    return args
-
-
-def main() -> None:
-    args = _arguments()
     with clear_errors():
-        rows = read_prompts(Path(args.prompts)) if args.prompts else []
         tune_malloc()
         model, tokenizer = load_model(args.model, args.dtype, args.device, args.quant, args.base)
         device = next(model.parameters()).device
-        is_long = not rows and sum(p.numel() for p in model.parameters()) * args.max_new_tokens > COMPILE_PAYS_FROM
-        compiles = args.compile == "true" or (args.compile == "auto" and (device.type == "cuda" or is_long))
-        compiler = find_compiler(device, decoding=True) if compiles else None
+        work = 0 if args.prompts else sum(p.numel() for p in model.parameters()) * args.max_new_tokens
+        compiles = {"true": True, "false": False, "auto": device.type == "cuda" or work > COMPILE_PAYS_FROM}
+        compiler = find_compiler(device, decoding=True) if compiles[args.compile] else None
         keys = "max_new_tokens", "temperature", "top_k", "top_p", "seed", "stop"
         ask = partial(generate, model, tokenizer, compiler=compiler, **{key: getattr(args, key) for key in keys})
-        context = model.config.max_seq_len
-        Session(args, partial(encode_prompt, tokenizer, context=context), CHARACTERS_PER_TOKEN * context, ask).run(rows)
+        run_session(args, ask, stdin_limit=CHARACTERS_PER_TOKEN * model.config.max_seq_len)
 
 
 if __name__ == "__main__":

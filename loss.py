@@ -10,7 +10,6 @@ chunk's gradients at once, and drop its logits. The backward pass only hands tho
 """
 
 from collections.abc import Callable
-from functools import cache
 from typing import Any
 
 import torch
@@ -35,7 +34,7 @@ def objective(logits: Tensor, targets: Tensor) -> Tensor:
 
 def summed_cross_entropy(hidden: Tensor, weight: Tensor, targets: Tensor, logits_of: Formula = F.linear) -> Tensor:
     """The cross_entropy of logits_of(hidden, weight), for hidden states of (..., dim). It backpropagates only once."""
-    return _sum_in_chunks(cross_entropy, logits_of, weight, *_that_count(hidden, targets))
+    return _sum_in_chunks(cross_entropy, logits_of, hidden, weight, targets, counted=None)
 
 
 def training_loss(
@@ -55,23 +54,22 @@ def training_loss(
     """
     if draws is not None:
         draws = draws.view_as(targets).masked_fill(targets == IGNORE, IGNORE)
-        return _sum_in_chunks(_sampled_cross_entropy, logits_of, weight, *_that_count(hidden, draws, counted))
-    formula = _compiled(compiler) if compiler and not hidden.is_cpu else objective
-    return _sum_in_chunks(formula, logits_of, weight, *_that_count(hidden, targets, counted), formula is objective)
+        return _sum_in_chunks(_sampled_cross_entropy, logits_of, hidden, weight, draws, counted)
+    formula = compiler(objective) if compiler and not hidden.is_cpu else objective
+    return _sum_in_chunks(formula, logits_of, hidden, weight, targets, counted, is_eager=formula is objective)
 
 
-def _that_count(hidden: Tensor, targets: Tensor, counted: Tensor | None = None) -> tuple[Tensor, Tensor]:
+def _sum_in_chunks(
+    formula: Any, logits_of: Any, hidden: Tensor, weight: Any, targets: Tensor, counted: Any, is_eager: bool = True
+) -> Tensor:
+    """formula(logits_of(hidden, weight), targets), over the targets that count."""
     hidden = hidden.flatten(0, -2)  # (tokens, dim)
     targets = targets.flatten()
     if counted is None and hidden.is_cpu and (targets == IGNORE).any():
         counted = (targets != IGNORE).nonzero()[:, 0]
-    return (hidden, targets) if counted is None else (hidden.index_select(0, counted), targets[counted])
-
-
-def _sum_in_chunks(
-    formula: Formula, logits_of: Formula, weight: Tensor, hidden: Tensor, targets: Tensor, is_eager: bool = True
-) -> Tensor:
-    """formula(logits_of(hidden, weight), targets)."""
+    if counted is not None:
+        hidden = hidden.index_select(0, counted)
+        targets = targets[counted]
     size = max(1, LOGITS_PER_CHUNK.get(hidden.device.type, 2**26) // len(weight))
     chunks = zip(hidden.detach().split(size), targets.split(size), strict=True)
     head = weight.floats() if hasattr(weight, "floats") else weight  # an int8 head of quant.py, in scoring
@@ -103,7 +101,9 @@ def _backpropagate(logits: Tensor, gradient: Tensor, rows: Tensor, totals: dict[
     weights = list({node.variable for node in _graph(logits.grad_fn) if hasattr(node, "variable")} - {rows})
     totals |= {weight: torch.zeros_like(weight, dtype=torch.float32) for weight in weights if weight not in totals}
     if weights and _is_plain_product(logits):  # autograd would make each chunk's share apart, as large as the head
-        _add_product(totals[weights.pop()], gradient.T, rows.detach())
+        parts = 16 if rows.is_cpu else 1  # so each is added in place, on a CPU a part at a time
+        for total, columns in zip(totals[weights.pop()].chunk(parts), gradient.T.chunk(parts), strict=True):
+            total += columns @ rows.detach()
     of_rows, *shares = torch.autograd.grad(logits, [rows, *weights], gradient)
     for weight, share in zip(weights, shares, strict=True):
         totals[weight] += share
@@ -134,11 +134,6 @@ def _sampled_cross_entropy(logits: Tensor, draws: Tensor) -> Tensor:
 # What follows saves memory and time, and changes no formula.
 
 
-@cache
-def _compiled(compiler: Callable[..., Any]) -> Any:
-    return compiler(objective)
-
-
 def _by_slices(formula: Formula, logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
     """As _with_gradient. A chunk is large for its matmuls' sake, but an eager softmax makes three copies in fp32."""
     size = max(torch.get_num_threads(), (2**18 if logits.is_cpu else 2**24) // logits.shape[1])  # a CPU's stay in cache
@@ -160,13 +155,3 @@ def _is_plain_product(logits: Tensor) -> bool:
     """Whether they are rows @ weight.T and nothing more. A frozen weight leaves no nodes."""
     steps = " ".join(type(node).__name__ for node in _graph(logits.grad_fn))
     return steps in ("MmBackward0 AccumulateGrad TBackward0 AccumulateGrad", "MmBackward0 AccumulateGrad")
-
-
-def _add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
-    """total += a @ b, for an fp32 total. To add bf16 to it, a CPU makes a copy, so it takes a part at a time."""
-    if a.dtype == torch.float32:
-        total.addmm_(a, b)
-        return
-    parts = 16 if total.is_cpu else 1
-    for total_rows, a_rows in zip(total.chunk(parts), a.chunk(parts), strict=True):
-        total_rows += a_rows @ b

@@ -9,11 +9,10 @@ and packed examples add, MEGABYTE, the presets and the workarounds for kernels. 
 
 import math
 import zlib
-from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial, reduce
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -51,15 +50,15 @@ class LlamaConfig:
     def __post_init__(self) -> None:
         if min(self.dim, self.n_layers, self.n_heads) < 1:
             raise ValueError("dim, n_layers and n_heads must each be at least 1")
-        if not self.head_dim and self.dim % self.n_heads:
-            raise ValueError(f"dim ({self.dim}) must be a multiple of n_heads ({self.n_heads})")
         self.n_kv_heads = self.n_kv_heads or self.n_heads
         self.ffn_dim = self.ffn_dim or 64 * math.ceil(8 * self.dim / 3 / 64)
-        self.head_dim = self.head_dim or self.dim // self.n_heads
-        if self.n_heads % self.n_kv_heads:
-            raise ValueError(f"n_heads ({self.n_heads}) must be a multiple of n_kv_heads ({self.n_kv_heads})")
-        if self.head_dim % 2:
-            raise ValueError(f"a head's width ({self.head_dim}) must be even, because RoPE rotates pairs of channels")
+        width = self.head_dim or self.dim / self.n_heads
+        if width % 2 or self.n_heads % self.n_kv_heads:  # RoPE rotates pairs of channels
+            raise ValueError(
+                f"a head's width (head_dim, or dim / n_heads: {width}) must be an even number, "
+                f"and n_heads ({self.n_heads}) a multiple of n_kv_heads ({self.n_kv_heads})"
+            )
+        self.head_dim = int(width)
 
     def describe(self) -> str:
         return f"{self.n_layers} layers of width {self.dim}, {self.n_heads} heads, vocabulary {self.vocab_size:,}"
@@ -101,9 +100,7 @@ def attention_mask(config: LlamaConfig, query: Tensor, key: Tensor, has_cache: b
     rules: list[Tensor] = []  # what a key must meet, besides coming no later than its query
     if has_cache:  # padding lies before position 0, and sees only itself, since a softmax over nothing would be NaN
         rules.append((key >= 0) | (key == query))
-    if not rules:
-        return None  # plain causal attention, for which the fastest kernels need no mask
-    return reduce(torch.logical_and, rules, key <= query)
+    return reduce(torch.logical_and, rules, key <= query) if rules else None  # the fastest kernels take no mask
 
 
 class Places(NamedTuple):
@@ -228,9 +225,8 @@ class Transformer(nn.Module):
 
     def block_flops(self, length: int) -> int:
         """For one token of `length`, forward and backward, as PaLM counts them for MFU (arXiv 2204.02311)."""
-        matmuls = sum(matmul_flops(p) for p in self.layers.parameters() if p.ndim == 2)
         attention = 12 * self.config.n_layers * self.config.n_heads * self.config.head_dim * length
-        return matmuls + attention
+        return attention + sum(matmul_flops(p) for p in self.layers.parameters() if p.ndim == 2)
 
 
 class Llama(Transformer):
@@ -298,8 +294,7 @@ def init_weights(model: "Model", seed: int | None = None) -> None:
     """Give the model fresh weights: those of a CPU run with that train.seed. By default, torch draws a seed."""
     if model.head_weight.is_meta:  # it has shapes and no values
         return
-    if seed is None:
-        seed = int(torch.randint(2**31, ()))
+    seed = int(torch.randint(2**31, ())) if seed is None else seed
     for name, parameter in model.named_parameters():
         parameter.copy_(initial_weight(model, name, seed, parameter.device))
 
@@ -316,11 +311,10 @@ class KVCache:
 
     def __init__(self, config: LlamaConfig, padding: Tensor, capacity: int, dtype: torch.dtype) -> None:
         shape = (len(padding), config.n_kv_heads, capacity, config.head_dim)
-        zeros = partial(torch.zeros, shape, dtype=dtype, device=padding.device)
-        self.layers = [[zeros(), zeros()] for _ in range(config.n_layers)]  # each layer's keys and values
+        self.layers = [[padding.new_zeros(shape, dtype=dtype) for _ in ("k", "v")] for _ in range(config.n_layers)]
         self.padding = padding[:, None]  # (batch, 1)
         self.all_slots = torch.arange(capacity, device=padding.device)
-        self.length = torch.zeros((), dtype=torch.long, device=padding.device)
+        self.length = padding.new_zeros(())
 
     def advance(self, count: int) -> tuple[Tensor, Tensor, Tensor]:
         """Make room for `count` more tokens: their slots, their positions, and the position of every slot."""
@@ -381,17 +375,18 @@ class MegabyteConfig:
         return outer, replace(inner, max_seq_len=self.patch_size)
 
     def describe(self) -> str:
-        outer = f"{self.n_layers} global layers of width {self.patch_size} × {self.dim}"
-        return f"{outer}, {self.local_layers} local layers of width {self.local_dim}"
+        return f"{self.n_layers} global layers of width {self.patch_size} × {self.dim}, {self.local_layers} local ones"
 
 
-@dataclass
 class PatchCache:
-    global_cache: KVCache  # one slot for each patch
-    local_cache: KVCache  # the slots of the patch that is still open
-    open_patch: Tensor  # (batch, under patch_size): its bytes so far
-    slices: Tensor  # (batch, patch_size, local_dim): what the global model said about it
-    length: int = 0
+    def __init__(self, config: MegabyteConfig, padding: Tensor, capacity: int, dtype: torch.dtype) -> None:
+        """`padding` must be whole patches."""
+        outer, inner = config.levels()
+        size = config.patch_size
+        self.global_cache = KVCache(outer, padding // size, capacity // size + 1, dtype)  # a slot for each patch
+        self.local_cache = KVCache(inner, 0 * padding, size, dtype)  # the slots of the patch that is still open
+        self.tokens = padding.new_zeros(len(padding), 0)  # all the bytes so far
+        self.slices = padding.new_zeros(len(padding), 0, config.local_dim, dtype=dtype)  # those of the open patch
 
 
 class Megabyte(nn.Module):
@@ -410,39 +405,33 @@ class Megabyte(nn.Module):
         self.slice_proj = Linear(config.dim, config.local_dim)
         init_weights(self)
 
-    forward: Callable[..., Tensor] = Llama.forward
-    logits: Callable[..., Tensor] = Llama.logits
+    forward: Any = Llama.forward
+    logits: Any = Llama.logits
 
     def hidden(self, tokens: Tensor, cache: PatchCache | None = None) -> Tensor:
         """As for Llama: the result at t is about byte t + 1."""
         if cache:
             return self.extend(tokens, cache)
-        length = tokens.shape[1]
-        whole_patches = tokens[:, : length - length % self.config.patch_size]
-        slices = self.global_slices(whole_patches, 0, None)
-        hidden = self.spell(self.local_inputs(tokens, slices))  # at t, about byte t
-        return hidden[:, 1 : length + 1]
+        hidden = self.spell(self.local_inputs(tokens, self.global_slices(tokens)))  # at t, about byte t
+        return hidden[:, 1 : tokens.shape[1] + 1]
 
-    def global_slices(self, patches: Tensor, start: int, cache: KVCache | None) -> Tensor:
+    def global_slices(self, tokens: Tensor, start: int = 0, cache: KVCache | None = None) -> Tensor:
         """What the global model, having read each patch, says about each byte of the next: (batch, bytes, local_dim).
 
-        `patches` is (batch, bytes), and begins at byte `start`.
+        It reads the whole patches from byte `start` on.
         """
         size = self.config.patch_size
-        batch, length = patches.shape
+        end = tokens.shape[1] // size * size
         text_start = 0 if cache is None else cache.padding * size  # (batch, 1): short prompts are padded on the left
-        positions = torch.arange(start, start + length, device=patches.device) - text_start
-        x = self.global_embed(patches) + self.position_embed(positions.clamp(min=0))
-        x = x.view(batch, length // size, size * self.config.dim)  # one vector for each patch
+        positions = torch.arange(start, end, device=tokens.device) - text_start
+        x = self.global_embed(tokens[:, start:end]) + self.position_embed(positions.clamp(min=0))
+        x = x.unflatten(1, (-1, size)).flatten(2)  # (batch, patches, patch_size · dim)
         # Each vector speaks about the patch after it. Nothing comes before a text's first patch, so global_pad does.
-        spoken_of = start + size * torch.arange(length // size + 1, device=x.device)  # the first byte of each patch
         if cache is None or cache.length == 0:
             x = F.pad(x, (0, 0, 1, 0))  # a slot for it
-        else:
-            spoken_of = spoken_of[1:]
+        spoken_of = end - size * torch.arange(x.shape[1], device=x.device).flip(0)  # the first byte of each such patch
         x = torch.where((spoken_of == text_start)[..., None], self.global_pad, x).to(self.compute_dtype)
-        x = self.global_model.transform(x, cache)
-        return self.slice_proj(x.reshape(batch, -1, self.config.dim))
+        return self.slice_proj(self.global_model.transform(x, cache).reshape(len(x), -1, self.config.dim))
 
     def local_inputs(self, tokens: Tensor, slices: Tensor) -> Tensor:
         """Each byte's slice, plus the byte before it in its patch: (batch, patches, patch_size, local_dim)."""
@@ -450,8 +439,7 @@ class Megabyte(nn.Module):
         shifted = F.pad(tokens, (1, size - 1 - tokens.shape[1] % size))  # by one byte, and filled up to whole patches
         before = self.local_embed(shifted).unflatten(1, (-1, size))
         is_first = torch.arange(size, device=tokens.device)[:, None] == 0
-        before = torch.where(is_first, self.local_pad, before)
-        return before.to(self.compute_dtype) + slices.view(before.shape)
+        return torch.where(is_first, self.local_pad, before).to(self.compute_dtype) + slices.view(before.shape)
 
     def spell(self, x: Tensor) -> Tensor:
         """The local model on each patch alone, as (batch, bytes, local_dim)."""
@@ -464,37 +452,29 @@ class Megabyte(nn.Module):
         model's is then emptied, since it sees one patch at a time.
         """
         size = self.config.patch_size
-        count = new.shape[1]
-        tokens = torch.cat([cache.open_patch, new], dim=1)
-        rest = tokens.shape[1] % size  # so many bytes are left over, and begin the next patch
-        closed = tokens.shape[1] - rest  # and so many make whole patches
-        slices = cache.slices
-        cached = 1 + cache.length % size  # what the local model has seen: local_pad, and the open patch's bytes
-        if closed or cache.length == 0:
-            later = self.global_slices(tokens[:, :closed], cache.length // size * size, cache.global_cache)
-            slices = torch.cat([slices, later], dim=1) if cache.length else later
+        old = cache.tokens.shape[1]
+        cache.tokens = torch.cat([cache.tokens, new], dim=1)
+        start = old // size * size  # of the patch that was open
+        tokens = cache.tokens[:, start:]
+        cached = 1 + old % size  # what the local model has seen: local_pad, and the open patch's bytes
+        if tokens.shape[1] >= size or not old:
+            later = self.global_slices(cache.tokens, start, cache.global_cache)
+            cache.slices = torch.cat([cache.slices, later], dim=1)
             cached = 0
-        x = self.local_inputs(tokens, slices)
+        x = self.local_inputs(tokens, cache.slices)
+        cache.slices = cache.slices[:, -size:]
         cache.local_cache.length.fill_(cached)
-        hidden = self.local_model.transform(x[:, -1, cached : rest + 1], cache.local_cache)
-        if hidden.shape[1] < count:  # a prompt, which reaches back into closed patches
+        hidden = self.local_model.transform(x[:, -1, cached : tokens.shape[1] % size + 1], cache.local_cache)
+        if hidden.shape[1] < new.shape[1]:  # a prompt, which reaches back into closed patches
             hidden = torch.cat([self.spell(x[:, :-1]), hidden], dim=1)
-        cache.open_patch = tokens[:, closed:]
-        cache.slices = slices[:, -size:]
-        cache.length += count
-        return hidden[:, -count:]
+        return hidden[:, -new.shape[1] :]
 
     @property
     def head_weight(self) -> Tensor:
         return self.local_embed.weight
 
     def new_cache(self, padding: Tensor, capacity: int) -> PatchCache:
-        """`padding` must be whole patches."""
-        size = self.config.patch_size
-        global_cache = KVCache(self.global_model.config, padding // size, capacity // size + 1, self.compute_dtype)
-        local_cache = KVCache(self.local_model.config, torch.zeros_like(padding), size, self.compute_dtype)
-        empty = padding.new_zeros(len(padding), 0)
-        return PatchCache(global_cache, local_cache, empty, empty)
+        return PatchCache(self.config, padding, capacity, self.compute_dtype)
 
     def flops_per_token(self, seq_len: int) -> float:
         size = self.config.patch_size
@@ -549,14 +529,12 @@ def blocks_of(model: nn.Module) -> list[Block]:
 def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, max_seq_len: int) -> Tensor:
     """softmax(Q·Kᵀ / √head_dim)·V over the keys that `mask` allows, laid out as the fast kernels want it."""
     batch, heads, time, head_dim = q.shape
-    kv_heads = k.shape[1]
     if mask is not None and time == 1:
         # The heads that share a KV head pose as a short sequence, so that the cache is read once.
-        q = q.reshape(batch, kv_heads, -1, head_dim)
-    elif heads > kv_heads and not q.is_cpu and (mask is not None or q.dtype == torch.float32):
+        q = q.reshape(batch, k.shape[1], -1, head_dim)
+    elif heads > k.shape[1] and not q.is_cpu and (mask is not None or q.dtype == torch.float32):
         # Flash attention takes no mask and no fp32. The memory-efficient kernel does, but cannot share KV heads.
-        k = k.repeat_interleave(heads // kv_heads, dim=1)
-        v = v.repeat_interleave(heads // kv_heads, dim=1)
+        k, v = (x.repeat_interleave(heads // x.shape[1], dim=1) for x in (k, v))
     # A GPU's flash attention pads each sequence to 128 rows, so MEGABYTE's patches get plain matmuls and softmax.
     with sdpa_kernel(SDPBackend.MATH) if max_seq_len <= 32 and not q.is_cpu else nullcontext():
         y = F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, enable_gqa=True)

@@ -11,12 +11,12 @@ import tracemalloc
 
 import pytest
 
-from support.reading import files, prompts, rows
+from support.reading import files, rows
 from support.reading.documents import read_documents, texts_of
 from support.reading.files import STDLIB, decode_text, find_files, read_text
 from support.reading.kinds import Reading, read_rows
-from support.reading.prompts import read_prompts
 from support.running.messages import Mistake
+from support.running.session import read_prompts
 
 from helpers import oracle
 
@@ -231,15 +231,14 @@ def test_a_long_text_is_cut_at_the_ends_of_lines(tmp_path):
 
 def test_a_spreadsheets_empty_rows_are_not_prompts(tmp_path):
     found = read_prompts(saved(tmp_path / "a.csv", 'id;prompt\n1;a\n;\n2;\n"";""\n  \n3;b\n;\n'))
-    assert [row.prompt for row in found] == ["a", "", "b"]
+    assert [row["prompt"] for row in found] == ["a", "", "b"]
 
 
-@pytest.mark.parametrize(("filler", "message"), [(b"a", ":1: this row is over"), (b"a\n", ":101: .*split this one")])
-def test_prompts_past_a_limit_are_refused_without_reading_on(tmp_path, monkeypatch, filler, message):
+def test_a_prompt_past_the_limit_is_refused_without_reading_on(tmp_path, monkeypatch):
     monkeypatch.setattr(rows, "MAX_ROW_CHARS", 2**16)
-    monkeypatch.setattr(prompts, "MAX_PROMPTS", 100)
-    with pytest.raises(Mistake, match=message):
-        read_prompts(saved(tmp_path / "a.txt.gz", gzip.compress(filler * 2**20) * 2 + b"damage that is never reached"))
+    path = saved(tmp_path / "a.txt.gz", gzip.compress(b"a" * 2**20) * 2 + b"damage that is never reached")
+    with pytest.raises(Mistake, match=":1: this row is over"):
+        list(read_prompts(path))
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 import io
 import json
+import os
 import sys
 from functools import partial
 
@@ -142,7 +143,7 @@ def test_what_is_no_prompt_is_refused(prompts):
 
 @pytest.mark.parametrize("prompt", ["a" * 10**5, [{"role": "user", "content": "a" * 10**5}]], ids=["text", "chat"])
 def test_a_prompt_far_beyond_the_context_is_refused_before_it_is_tokenized(prompt):
-    with pytest.raises(Mistake, match="100,000 characters long.*at most 128 tokens"):
+    with pytest.raises(Mistake, match=r"100,0\d\d characters long.*at most 128 tokens"):
         greedy(prompt)
 
 
@@ -203,6 +204,26 @@ def test_a_row_that_cannot_be_answered_says_why_and_control_characters_stay_text
     assert printable(output) == output and last == {"prompt": odd, "completion": greedy(odd)}
     for row, reason in zip(failed, ["at most 128", 'found "question"', "surrogate", "must be text"], strict=True):
         assert row["completion"] is None and reason in row["error"]
+
+
+@pytest.mark.parametrize("content", ["", '{"question": "a"}', "x" * 200])
+def test_a_file_without_one_answer_is_an_error(main, tmp_path, capsys, content):
+    (tmp_path / "rows").write_text(content)
+    with pytest.raises(SystemExit, match="2"):
+        main("--prompts", tmp_path / "rows")
+    assert "rows: " in capsys.readouterr().err
+
+
+def test_a_pipe_of_prompts_is_refused_and_not_half_read(main, tmp_path, capsys):
+    os.mkfifo(tmp_path / "pipe")
+    with pytest.raises(SystemExit, match="2"):
+        main("--prompts", tmp_path / "pipe")
+    assert "pipe: this is not a plain file" in capsys.readouterr().err
+
+
+def test_a_long_chat_forgets_its_oldest_exchanges(main):
+    output = main("--chat", stdin=b"a" * 80 + b"\n" + b"b" * 80)
+    assert output.endswith(greedy([{"role": "user", "content": "b" * 80}]) + "\n")
 
 
 def test_the_samples_of_a_file_differ_by_row_and_not_by_batch_size(main, tmp_path):

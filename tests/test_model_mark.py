@@ -11,7 +11,7 @@ from convert_weights import load_model, save_model
 from model import PRESETS, LlamaConfig, RopeScaling
 from support.formats.export import write_folder
 from support.formats.model_folders import check_same_code, open_adapter, open_weights
-from support.formats.model_mark import STANDARD_PROBES, TOLERANCE, difference, mark_of, miniature, probe, probe_tokens
+from support.formats.model_mark import STANDARD_PROBES, TOLERANCE, difference, mark_of, miniature, probe
 from support.running.messages import Mistake
 from tokenizer import load_tokenizer
 
@@ -107,13 +107,13 @@ def settings_of(folder):
     return json.loads((folder / "config.json").read_text())
 
 
-@pytest.mark.parametrize("name", [name for name in STANDARD_PROBES if name != "megabyte"])
-def test_the_logits_that_stand_for_llama_are_those_of_transformers(name):
-    scaling = RopeScaling(8) if "scaled" in name else None
-    config = LlamaConfig(**SIZES, tie_embeddings="tied" in name, rope_scaling=scaling)
-    theirs = as_transformers(miniature(config))
-    expected = theirs(probe_tokens()).logits[0, -1, :6].tolist()
-    assert STANDARD_PROBES[name][1:] == pytest.approx(expected, abs=TOLERANCE / 10)
+@pytest.mark.parametrize("is_tied", [False, True])
+@pytest.mark.parametrize("is_scaled", [False, True])
+def test_the_logits_that_stand_for_llama_are_those_of_transformers(is_tied, is_scaled):
+    config = LlamaConfig(**SIZES, tie_embeddings=is_tied, rope_scaling=RopeScaling(8) if is_scaled else None)
+    model, tokens = miniature(config)
+    expected = as_transformers(model)(tokens).logits[0, -1, :6].tolist()
+    assert STANDARD_PROBES["llama", is_tied, is_scaled][1:7] == pytest.approx(expected, abs=TOLERANCE / 10)
     assert mark_of(config) is None
 
 
@@ -122,7 +122,7 @@ def test_the_probe_neither_heeds_nor_changes_the_state_of_torch():
     before = torch.get_rng_state()
     with torch.autocast("cpu", torch.bfloat16), torch.device("meta"):
         assert probe(PRESETS["megabyte-small"]) == pytest.approx(
-            [*STANDARD_PROBES["megabyte"], 0, 0], abs=TOLERANCE / 10
+            STANDARD_PROBES["megabyte", True, False], abs=TOLERANCE / 10
         )
     assert torch.equal(before, torch.get_rng_state())
 

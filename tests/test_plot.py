@@ -31,9 +31,9 @@ def test_a_loss_is_drawn_against_steps_tokens_or_seconds(main, x, expected):
     assert main("new.jsonl", "--x", x) == [[[expected[0], 4], [expected[1], 3]]]
 
 
-def test_a_misspelt_key_and_a_run_that_cannot_be_drawn_are_named(main, capsys):
+def test_what_cannot_be_drawn_is_named(main, capsys):
     with pytest.raises(SystemExit, match="2"):
-        main("new.jsonl", "--keys", "loss", "lsos")
-    assert 'as "lsos" together with step; they have step, loss' in capsys.readouterr().err
+        main("new.jsonl", "--keys", "lsos")
+    assert "new.jsonl has no row with both step and lsos" in capsys.readouterr().err
     assert len(main("new.jsonl", "old.jsonl", "--x", "tokens")) == 1
     assert "old.jsonl has no row with both tokens and loss" in capsys.readouterr().err

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 from support.reading.kinds import HEADER, Reading, survey
-from support.reading.prompts import read_prompts
 from support.running.messages import Mistake
+from support.running.session import read_prompts
 
 
 def zipped(name="a.txt"):
@@ -104,7 +104,7 @@ def test_a_workbook_is_named_as_one_in_data_and_in_prompts(tmp_path, content):
     with pytest.raises(Mistake, match="book: .*save it as CSV"):
         survey([tmp_path / "book"], Reading())
     with pytest.raises(Mistake, match="book: .*save it as CSV"):
-        read_prompts(tmp_path / "book")
+        list(read_prompts(tmp_path / "book"))
 
 
 @pytest.mark.parametrize(

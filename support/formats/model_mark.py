@@ -10,15 +10,11 @@ import ast
 import hashlib
 import inspect
 import math
-import zlib
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import MISSING, Field, fields, replace
-from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from model import LlamaConfig, Model, ModelConfig, attention_mask, build
 from support.running.messages import Mistake
@@ -51,103 +47,35 @@ STANDARD_FIELDS = {
     "megabyte": list(MEGABYTE_SIZES),
     "rope_scaling": list(SCALING_SIZES),
 }
-LENGTH = 300  # tokens
-FAR = 2**18  # a position that lies beyond any attention window
 TOLERANCE = 2e-4  # fp32 rounding, which differs from one CPU to another, moves the logits by about 2e-6
-
-# What `probe` begins with for the published architectures. A test holds the Llamas against transformers.
+# What `probe` gives for a published architecture: (name, is tied, is scaled). Tests hold these against transformers.
 STANDARD_PROBES = {
-    "llama": [48544, 1.059378, 0.911124, -0.298293, -0.920922, 0.491355, -2.130879],
-    "llama, tied": [47520, 1.866567, 0.859372, -3.256561, -1.154755, -1.631332, 2.945336],
-    "llama, scaled": [48544, 0.075167, 1.782029, -0.609178, -0.657367, 0.35858, -1.416738],
-    "llama, tied, scaled": [47520, 1.503103, -0.527005, -3.340618, -1.203839, -1.4787, 1.793335],
-    "megabyte": [53920, -0.984105, 1.287157, -0.374725, 1.068833, -0.917779, 0.577524],
+    ("llama", False, False): [48544, 1.059378, 0.911124, -0.298293, -0.920922, 0.491355, -2.130879, 0, 0],
+    ("llama", True, False): [47520, 1.866567, 0.859372, -3.256561, -1.154755, -1.631332, 2.945336, 0, 0],
+    ("llama", False, True): [48544, 0.075167, 1.782029, -0.609178, -0.657367, 0.35858, -1.416738, 0, 0],
+    ("llama", True, True): [47520, 1.503103, -0.527005, -3.340618, -1.203839, -1.4787, 1.793335, 0, 0],
+    ("megabyte", True, False): [53920, -0.984105, 1.287157, -0.374725, 1.068833, -0.917779, 0.577524, 0, 0],
 }
-
 Mark = dict[str, list[Any]]  # "fields": the new fields that are not at their defaults; "probe": as `probe` gives it
 _CHECKED: set[str] = set()  # the configs whose cache has been found right
 
 
-def new_fields(config: Any) -> list[Field]:
-    """The fields that somebody has added to a LlamaConfig, a MegabyteConfig or a RopeScaling."""
-    standard = STANDARD_FIELDS[getattr(config, "arch", "rope_scaling")]
-    return [field for field in fields(config) if field.init and field.name not in standard]
+def mark_of(config: ModelConfig) -> Mark | None:
+    """None if this code computes the published architecture for this config."""
+    changed = [f.name for part in _parts(config) for f in new_fields(part) if f.name not in _untouched(part)]
+    return {"fields": changed, "probe": probe(config)} if changed or difference(None, config) else None
 
 
-def _default(field: Field) -> Any:
-    return field.default if field.default_factory is MISSING else field.default_factory()
-
-
-def _untouched(config: Any) -> dict[str, Any]:
-    """The defaults of the new fields that nobody has set. A default may stand for a derived size, as 0 does."""
-    defaults = {field.name: _default(field) for field in new_fields(config) if _default(field) is not MISSING}
-    left_alone = replace(config, **defaults)
-    return {name: value for name, value in defaults.items() if getattr(config, name) == getattr(left_alone, name)}
-
-
-def _shrunk(config: Any, sizes: dict[str, Any]) -> Any:
-    present = {field.name for field in fields(config)}
-    return replace(config, **{name: size for name, size in sizes.items() if name in present}, **_untouched(config))
-
-
-def _noise(name: str, shape: torch.Size) -> Tensor:
-    """Numbers between -1 and 1 that depend on the name alone, and on no random generator."""
-    digest = bytearray(hashlib.shake_128(name.encode()).digest(shape.numel()))
-    return torch.frombuffer(digest, dtype=torch.int8).view(shape).float() / 128
-
-
-def miniature(config: ModelConfig) -> Model:
-    """A small model with fixed weights. It keeps the config's tying, whether RoPE is scaled, and its new fields."""
-    small = _shrunk(config, LLAMA_SIZES if isinstance(config, LlamaConfig) else MEGABYTE_SIZES)
-    if getattr(small, "rope_scaling", None):
-        small = replace(small, rope_scaling=_shrunk(small.rope_scaling, SCALING_SIZES))
-    with torch.device("meta"):  # so that no first weights are drawn
-        model = build(small).float().requires_grad_(False)
-    model.to_empty(device="cpu")
-    for name, parameter in model.named_parameters():
-        noise = _noise(name, parameter.shape)
-        parameter.copy_(1 + noise / 2 if parameter.ndim < 2 else 2 * noise / math.sqrt(parameter.shape[-1]))
-    return model.eval()
-
-
-def probe_tokens() -> Tensor:
-    return (16 + 16 * _noise("tokens", torch.Size([1, LENGTH]))).long()
-
-
-def _measured(measure: Callable[[Model], list[float]], config: ModelConfig) -> list[float]:
-    """What `measure` finds in the miniature. Nothing, if changed code fails at its sizes, which it may in any way."""
-    with (
-        torch.device("cpu"),
-        torch.autocast("cpu", enabled=False),
-        torch.backends.mkldnn.flags(enabled=False, allow_tf32=None),  # which may have been told to round to bf16
-        suppress(Exception),
-    ):
-        return measure(miniature(config))
-    return []
-
-
-def _gap(first: Tensor, second: Tensor) -> float:
-    return float((first - second).abs().max() / second.abs().max())
-
-
-def _traits(model: Model) -> list[float]:
-    """How far `forward` is from its two halves, and then the probe."""
-    logits = model.logits(model.hidden(probe_tokens())[0, -1], model.head_weight)
-    # Small logits of 300 tokens show no long window and no high cap, so ask for those directly.
-    shape = model.config if isinstance(model.config, LlamaConfig) else model.config.levels()[0]
-    mask = attention_mask(shape, torch.tensor([[FAR]]), torch.arange(FAR + 1)[None], False)
-    unseen = 0 if mask is None else int(mask.logical_not().sum())
-    weight = model.head_weight.mul_(1000)
-    hidden = model.hidden(probe_tokens()[:, :8])
-    huge = model.logits(hidden, weight)
-    count = sum(p.numel() for p in model.parameters())
-    return [
-        _gap(model(probe_tokens()[:, :8]), huge),
-        count,
-        *logits[:6].tolist(),
-        unseen,
-        _gap(huge, hidden @ weight.T),
-    ]
+def difference(mark: Mark | None, config: ModelConfig) -> str:
+    """How this code differs from the code that left `mark`, which is None for unchanged code. Empty if it does not."""
+    known = [field.name for part in _parts(config) for field in new_fields(part)]
+    if mark and (unknown := [name for name in mark["fields"] if name not in known]):
+        return f"it sets the field {unknown[0]!r}, which this model.py does not have"
+    stored = mark["probe"] if mark else STANDARD_PROBES[config.arch, config.tie_embeddings, len(_parts(config)) > 1]
+    # A mark of seven numbers says nothing of the extremes.
+    if stored and all(abs(a - b) <= TOLERANCE for a, b in zip(probe(config), stored, strict=False)):
+        return ""
+    return f"it is a {'changed' if mark else 'plain'} {config.arch}, and this model.py computes something else"
 
 
 def probe(config: ModelConfig) -> list[float]:
@@ -158,17 +86,26 @@ def probe(config: ModelConfig) -> list[float]:
             "model.py: `forward` no longer returns logits(hidden(tokens)). Training, scoring and generation call those "
             "two, and would not see the change; make it in `logits` or in `hidden`"
         )
-    if all(map(math.isfinite, numbers)):
-        return [round(number, 6) for number in numbers]
-    # Then only its text can vouch for it: a checksum of model.py, without comments and layout.
-    source = Path(inspect.getfile(build)).read_text(encoding="utf-8")
-    return [zlib.crc32(ast.unparse(ast.parse(source)).encode())]
+    if not all(map(math.isfinite, numbers)):  # then only a checksum can vouch for it, without comments and layout
+        numbers = _noise(ast.unparse(ast.parse("".join(inspect.findsource(build)[0]))), 8).tolist()
+    return [round(number, 6) for number in numbers]
 
 
-def _cache_gap(model: Model) -> list[float]:
-    cache = model.new_cache(torch.zeros(1, dtype=torch.long), LENGTH)
-    cached = [model(part, cache) for part in probe_tokens().split([LENGTH - 1, 1], dim=1)]
-    return [_gap(torch.cat(cached, dim=1), model(probe_tokens()))]
+def _traits(model: Model, tokens: torch.Tensor) -> list[float]:
+    logits = model.logits(model.hidden(tokens)[0, -1], model.head_weight)
+    # Small logits of 300 tokens show no long window and no high cap, so ask about a far position and huge logits.
+    shape = model.config if isinstance(model.config, LlamaConfig) else model.config.levels()[0]
+    mask = attention_mask(shape, torch.tensor([[2**18]]), torch.arange(2**18 + 1)[None], False)
+    model.head_weight.mul_(1000)
+    hidden = model.hidden(tokens[:, :8])
+    huge = model.logits(hidden, model.head_weight)
+    return [
+        _gap(model(tokens[:, :8]), huge),  # how far `forward` is from its two halves
+        sum(p.numel() for p in model.parameters()),
+        *logits[:6].tolist(),
+        0 if mask is None else int(mask.logical_not().sum()),
+        _gap(huge, hidden @ model.head_weight.T),
+    ]
 
 
 def check_cache(config: ModelConfig) -> None:
@@ -181,42 +118,58 @@ def check_cache(config: ModelConfig) -> None:
     _CHECKED.add(repr(config))
 
 
-def _standard_probe(config: ModelConfig) -> list[float]:
-    traits = [config.arch]
-    if isinstance(config, LlamaConfig) and config.tie_embeddings:
-        traits.append("tied")
-    if getattr(config, "rope_scaling", None):
-        traits.append("scaled")
-    return [*STANDARD_PROBES[", ".join(traits)], 0, 0]
+def _cache_gap(model: Model, tokens: torch.Tensor) -> list[float]:
+    cache = model.new_cache(torch.zeros(1, dtype=torch.long), tokens.shape[1])
+    return [_gap(torch.cat([model(tokens[:, :-1], cache), model(tokens[:, -1:], cache)], dim=1), model(tokens))]
 
 
-def _agree(first: list[Any], second: list[Any]) -> bool:
-    return len(first) == len(second) and all(abs(a - b) <= TOLERANCE for a, b in zip(first, second, strict=True))
+def _gap(first: torch.Tensor, second: torch.Tensor) -> float:
+    return float((first - second).abs().max() / second.abs().max())
+
+
+def _measured(measure: Any, config: ModelConfig) -> list[float]:
+    """What `measure` finds in the miniature. Nothing, if changed code fails at its sizes, which it may in any way."""
+    with (
+        torch.device("cpu"),
+        torch.autocast("cpu", enabled=False),
+        torch.backends.mkldnn.flags(enabled=False, allow_tf32=None),  # which may have been told to round to bf16
+        suppress(Exception),
+    ):
+        return measure(*miniature(config))
+    return []
+
+
+def miniature(config: ModelConfig) -> tuple[Model, torch.Tensor]:
+    """A small model with fixed weights, and tokens for it. It keeps the config's tying, scaling and new fields."""
+    sizes: Any = LLAMA_SIZES if isinstance(config, LlamaConfig) else MEGABYTE_SIZES
+    if scaling := getattr(config, "rope_scaling", None):
+        sizes = sizes | {"rope_scaling": replace(scaling, **SCALING_SIZES, **_untouched(scaling))}
+    with torch.device("meta"):  # so that no first weights are drawn
+        model = build(replace(config, **sizes, **_untouched(config))).float().requires_grad_(False)
+    for name, parameter in model.to_empty(device="cpu").named_parameters():
+        noise = _noise(name, parameter.numel()).view_as(parameter)
+        parameter.copy_(1 + noise / 2 if parameter.ndim < 2 else 2 * noise / math.sqrt(parameter.shape[-1]))
+    return model.eval(), (16 + 16 * _noise("tokens", 300)[None]).long()
+
+
+def _noise(name: str, count: int) -> torch.Tensor:
+    """Numbers between -1 and 1 that depend on the name alone, and on no random generator."""
+    return torch.frombuffer(bytearray(hashlib.shake_128(name.encode()).digest(count)), dtype=torch.int8).float() / 128
 
 
 def _parts(config: ModelConfig) -> list[Any]:
     return [part for part in (config, getattr(config, "rope_scaling", None)) if part]
 
 
-def mark_of(config: ModelConfig) -> Mark | None:
-    """None if this code computes the published architecture for this config."""
-    changed = [
-        field.name for part in _parts(config) for field in new_fields(part) if field.name not in _untouched(part)
-    ]
-    found = probe(config)
-    if not changed and _agree(found, _standard_probe(config)):
-        return None
-    return {"fields": changed, "probe": found}
+def new_fields(config: Any) -> list[Field]:
+    """The fields that somebody has added to a LlamaConfig, a MegabyteConfig or a RopeScaling."""
+    standard = STANDARD_FIELDS[getattr(config, "arch", "rope_scaling")]
+    return [field for field in fields(config) if field.init and field.name not in standard]
 
 
-def difference(mark: Mark | None, config: ModelConfig) -> str:
-    """How this code differs from the code that left `mark`, which is None for unchanged code. Empty if it does not."""
-    if mark is None:
-        is_same = _agree(probe(config), _standard_probe(config))
-        return "" if is_same else f"it is a plain {config.arch}, and this model.py computes something else"
-    known = [field.name for part in _parts(config) for field in new_fields(part)]
-    for name in mark["fields"]:
-        if name not in known:
-            return f"it sets the field {name!r}, which this model.py does not have"
-    found = probe(config)[: max(7, len(mark["probe"]))]  # a mark of seven numbers says nothing of the extremes
-    return "" if _agree(found, mark["probe"]) else "it was made by a model.py that computes something else"
+def _untouched(config: Any) -> dict[str, Any]:
+    """The defaults of the new fields that nobody has set. A default may stand for a derived size, as 0 does."""
+    defaults = {f.name: f.default if f.default_factory is MISSING else f.default_factory() for f in new_fields(config)}
+    defaults = {name: value for name, value in defaults.items() if value is not MISSING}
+    left_alone = replace(config, **defaults)
+    return {name: value for name, value in defaults.items() if getattr(config, name) == getattr(left_alone, name)}

@@ -1,102 +1,127 @@
-"""The session of generate.py: where its prompts come from, and how its answers are shown."""
+"""The command line around a model: the flags that open it, where prompts come from, and how answers are shown."""
 
+import json
 import os
+import re
 import sys
-import time
-from argparse import Namespace
+from argparse import ArgumentParser, Namespace
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
 from typing import Any
 
-from support.reading.files import decode_text
-from support.reading.prompts import Row
+from support.reading.files import decode_text, has_suffix, text_blocks
+from support.reading.kinds import read_rows
+from support.reading.layouts import quoted, text_of
+from support.reading.rows import lines_of
+from support.running.hardware import DTYPES
 from support.running.messages import Mistake, printable, say
-from tokenizer import Message
+
+Generate = Callable[..., list[Any]]  # generate.generate, with the model and the ways of sampling filled in
 
 
-@dataclass
-class Session:
-    args: Namespace
-    encode: Callable[[Any], list[int]]  # encode_prompt, with the tokenizer and the context filled in
-    limit: int  # of a prompt on stdin, in bytes
-    generate: Callable[..., list[str]]  # likewise, with the model and the ways of sampling
+def model_parser(description: str) -> ArgumentParser:
+    parser = ArgumentParser(description=description)
+    parser.add_argument("model", help="a model's folder, a run's folder, a Meta folder or a hub name")
+    parser.add_argument("--dtype", choices=["auto", *DTYPES], default="auto", help="default: as stored")
+    parser.add_argument("--device", choices=["auto", "cpu", "cuda", "mps"], default="auto")
+    parser.add_argument("--quant", choices=["none", "int8"], default="none", help="quantize the weights on loading")
+    parser.add_argument("--base", default="", help="for an adapter: its base model, in place of the one that it names")
+    return parser
 
-    def run(self, rows: list[Row]) -> None:
-        args = self.args
-        if rows:
-            self.answer_rows(rows)
-        elif args.prompt is not None:
-            content = os.fsencode(args.prompt)
-            self.answer([content if args.raw else self.prompt(decode_text(content, "--prompt"))])
-        elif args.chat:
-            self.chat()
-        else:
-            content = self.read(sys.stdin.buffer.read, "Type a prompt, and end it with Ctrl-D.\n")
-            self.answer([content if args.raw else decode_text(content, "stdin").replace("\r\n", "\n")])
 
-    def read(self, reader: Callable[[int], bytes], invitation: str) -> bytes:
-        if sys.stdin.isatty():
-            os.write(2, invitation.encode())  # stdout holds only the answers
-        content = reader(self.limit + 1)
-        if len(content) > self.limit:
-            raise Mistake(f"stdin: the prompt is over {self.limit:,} bytes long, too long for this model; shorten it")
-        return content
+def run_session(args: Namespace, generate: Generate, stdin_limit: int) -> None:
+    if args.prompts:
+        _answer_file(args, generate, Path(args.prompts))
+    elif args.chat and args.prompt is None:
+        _chat(args, generate, stdin_limit)
+    else:
+        content = _read(sys.stdin.buffer.read, stdin_limit) if args.prompt is None else os.fsencode(args.prompt)
+        text = content if args.raw else decode_text(content, "the prompt").replace("\r\n", "\n")
+        _show_answer(args, generate, _prompt(args, text))
 
-    def prompt(self, text: str, history: Sequence[Message] = ()) -> Any:
-        turns = [*history, {"role": "user", "content": text}]
-        if self.args.system is not None:
-            turns.insert(0, {"role": "system", "content": decode_text(os.fsencode(self.args.system), "--system")})
-        return turns if self.args.chat else text
 
-    def answer(self, prompts: list[Any], numbers: Sequence[int] = (0,)) -> list[str]:
-        """Shows the text as it comes, unless it is for a file's rows, and then the speed."""
-        times = [time.perf_counter()]
+def _read(reader: Callable[[int], bytes], limit: int, invitation: bytes = b"A prompt, then Ctrl-D: ") -> bytes:
+    if sys.stdin.isatty():
+        os.write(2, invitation)  # stdout holds only the answers
+    content = reader(limit + 1)
+    if len(content) > limit:
+        raise Mistake(f"stdin: the prompt is over {limit:,} bytes long, too long for this model; shorten it")
+    return content
 
-        def on_text(_: int, text: Any) -> None:
-            times.append(time.perf_counter())
-            if self.args.raw:
-                sys.stdout.buffer.write(text)
-                sys.stdout.buffer.flush()
-            elif not self.args.prompts:
-                print(printable(text) if sys.stdout.isatty() else text, end="", flush=True)
 
-        results = self.generate(prompts, on_text=on_text, row_numbers=numbers)
-        if not self.args.prompts and (self.args.chat or sys.stdout.isatty()):
-            print(flush=True)
-        if count := len(times) - 1:
-            speed = count / (times[-1] - times[0])
-            say(f"[{count} tokens, {speed:.1f} tokens/s, the first after {times[1] - times[0]:.2f} s]")
-        return results
+def _prompt(args: Namespace, text: Any, history: Sequence[Any] = ()) -> Any:
+    system = [] if args.system is None else [decode_text(os.fsencode(args.system), "--system")]
+    turns = [{"role": "system", "content": content} for content in system]
+    return [*turns, *history, {"role": "user", "content": text}] if args.chat else text
 
-    def answer_rows(self, rows: list[Row]) -> None:
-        """One line of JSON for each row, in order. A row that cannot be answered says why, and the others go on."""
-        for start in range(0, len(rows), self.args.batch_size):
-            batch = dict(enumerate(rows[start : start + self.args.batch_size], start))
-            for row in batch.values():
-                row.error = row.error or self.problem(self.prompt(row.prompt))
-            prompts = {number: self.prompt(row.prompt) for number, row in batch.items() if not row.error}
-            answers = dict(zip(prompts, self.answer(list(prompts.values()), list(prompts)), strict=True))
-            for number, row in batch.items():
-                print(row.as_json(answers.get(number)), flush=True)
-        if failed := [row for row in rows if row.error]:
-            problem = f"{len(failed):,} of {len(rows):,} rows have no completion. {failed[0].where}: {failed[0].error}"
-            if len(failed) == len(rows):
-                raise Mistake(problem)
-            say(f"warning: {problem}")
 
-    def problem(self, prompt: Any) -> str:
+def _show_answer(args: Namespace, generate: Generate, prompt: Any, number: int = 0) -> Any:
+    def show(_: int, text: Any) -> None:
+        sys.stdout.buffer.write(text if args.raw else (printable(text) if sys.stdout.isatty() else text).encode())
+        sys.stdout.buffer.flush()
+
+    (answer,) = generate([prompt], on_text=show, row_numbers=[number])
+    if args.chat or sys.stdout.isatty():
+        print(flush=True)
+    return answer
+
+
+def _chat(args: Namespace, generate: Generate, limit: int) -> None:
+    history: list[Any] = []
+    lines: Iterator[bytes] = iter(lambda: _read(sys.stdin.buffer.readline, limit, b"> "), b"")
+    for number, turn in enumerate(filter(None, (decode_text(line, "stdin").strip() for line in lines))):
+        while history and _refusal(generate, _prompt(args, turn, history)):
+            say("note: the context is full, so the oldest exchange is forgotten")
+            del history[:2]
+        reply = _show_answer(args, generate, _prompt(args, turn, history), number)
+        history += [{"role": "user", "content": turn}, {"role": "assistant", "content": reply}]
+
+
+def _refusal(generate: Generate, prompt: Any) -> str:
+    try:
+        generate([prompt], max_new_tokens=0)
+    except Mistake as error:
+        return str(error)
+    return ""
+
+
+def _answer_file(args: Namespace, generate: Generate, path: Path) -> None:
+    """One line of JSON for each row, in order. A row that cannot be answered says why, and the others go on."""
+    rows = enumerate(read_prompts(path))
+    total = answered = 0
+    while batch := dict(islice(rows, args.batch_size)):
+        prompts = {}
+        for number, row in batch.items():
+            if error := row.get("error") or _refusal(generate, _prompt(args, row["prompt"])):
+                row["error"] = error
+            else:
+                prompts[number] = _prompt(args, row["prompt"])
+        answers = dict(zip(prompts, generate(list(prompts.values()), row_numbers=list(prompts)), strict=True))
+        for number, row in batch.items():
+            line = json.dumps({"prompt": None, "completion": answers.get(number)} | row, ensure_ascii=False)
+            # JSON escapes ESC, but not the other characters that command a terminal, or at which some end a line.
+            print(re.sub("[\x7f-\x9f\u2028\u2029\ud800-\udfff]", lambda c: f"\\u{ord(c[0]):04x}", line), flush=True)
+        total += len(batch)
+        answered += len(prompts)
+    if not answered:
+        raise Mistake(f'{path}: no prompt could be answered; give one a line in a .txt file, or rows with a "prompt"')
+    if answered < total:
+        say(f'warning: {path}: {total - answered:,} of {total:,} rows have no completion; see the "error" of each')
+
+
+def read_prompts(path: Path) -> Iterator[dict[str, str]]:
+    """A "prompt" or an "error" for each line of text, even a blank one, or each row of JSONL, JSON, CSV or Parquet."""
+    if path.exists() and not path.is_file():  # a pipe would lose its start, which is read twice
+        raise Mistake(f"{path}: this is not a plain file; save the prompts to one")
+    table = read_rows(path, [("prompt",)])
+    if table is None:
+        yield from ({"prompt": line.removesuffix("\n")} for line in lines_of(text_blocks(path), path))
+    for where, fields in table or ():
         try:
-            self.encode(prompt)
-        except ValueError as error:
-            return str(error)
-        return ""
-
-    def chat(self) -> None:
-        history: list[Message] = []
-        lines: Iterator[bytes] = iter(lambda: self.read(sys.stdin.buffer.readline, "> "), b"")
-        for number, turn in enumerate(filter(None, (decode_text(line, "stdin").strip() for line in lines))):
-            while history and self.problem(self.prompt(turn, history)) and not self.problem(self.prompt(turn)):
-                say("note: the context is full, so the oldest exchange is forgotten")
-                del history[:2]
-            (reply,) = self.answer([self.prompt(turn, history)], [number])
-            history += [{"role": "user", "content": turn}, {"role": "assistant", "content": reply}]
+            if "prompt" in fields:
+                yield {"prompt": text_of(fields, "prompt")}
+            elif fields or has_suffix(path, "json|jsonl|ndjson"):  # in a table, {} is an empty row or the header again
+                yield {"error": f'no "prompt" field (found {quoted(fields)})'}
+        except Mistake as error:
+            yield {"error": f"{where}: {error}"}
