@@ -3,6 +3,7 @@ import json
 import os
 import sys
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from convert_weights import load_model
 from generate import Answer, decode, generate, pick
 from model import Block, MegabyteConfig, build
 from support.running.messages import Mistake, printable
+from support.running.session import read_prompts
 from tokenizer import load_tokenizer
 
 from helpers import random_llama, save_model
@@ -214,11 +216,12 @@ def test_a_file_without_one_answer_is_an_error(main, tmp_path, capsys, content):
     assert "rows: " in capsys.readouterr().err
 
 
-def test_a_pipe_of_prompts_is_refused_and_not_half_read(main, tmp_path, capsys):
-    os.mkfifo(tmp_path / "pipe")
-    with pytest.raises(SystemExit, match="2"):
-        main("--prompts", tmp_path / "pipe")
-    assert "pipe: this is not a plain file" in capsys.readouterr().err
+def test_a_pipe_of_prompts_is_read_whole():
+    reader, writer = os.pipe()
+    os.write(writer, b"first\nsecond\n")
+    os.close(writer)
+    assert list(read_prompts(Path(f"/dev/fd/{reader}"))) == [{"prompt": "first"}, {"prompt": "second"}]
+    os.close(reader)
 
 
 def test_a_long_chat_forgets_its_oldest_exchanges(main):

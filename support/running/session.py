@@ -4,10 +4,12 @@ import json
 import os
 import re
 import sys
+import time
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from support.reading.files import decode_text, has_suffix, text_blocks
@@ -16,6 +18,8 @@ from support.reading.layouts import quoted, text_of
 from support.reading.rows import lines_of
 from support.running.hardware import DTYPES
 from support.running.messages import Mistake, printable, say
+
+MAX_PIPE = 2**29  # bytes of prompts
 
 Generate = Callable[..., list[Any]]  # generate.generate, with the model and the ways of sampling filled in
 
@@ -57,13 +61,18 @@ def _prompt(args: Namespace, text: Any, history: Sequence[Any] = ()) -> Any:
 
 
 def _show_answer(args: Namespace, generate: Generate, prompt: Any, number: int = 0) -> Any:
+    times = [time.perf_counter()]
+
     def show(_: int, text: Any) -> None:
+        times.append(time.perf_counter())
         sys.stdout.buffer.write(text if args.raw else (printable(text) if sys.stdout.isatty() else text).encode())
         sys.stdout.buffer.flush()
 
     (answer,) = generate([prompt], on_text=show, row_numbers=[number])
     if args.chat or sys.stdout.isatty():
         print(flush=True)
+    if count := len(times) - 1:
+        say(f"[{count} tokens, {count / (times[-1] - times[0]):.1f} tokens/s]")
     return answer
 
 
@@ -112,8 +121,12 @@ def _answer_file(args: Namespace, generate: Generate, path: Path) -> None:
 
 def read_prompts(path: Path) -> Iterator[dict[str, str]]:
     """A "prompt" or an "error" for each line of text, even a blank one, or each row of JSONL, JSON, CSV or Parquet."""
-    if path.exists() and not path.is_file():  # a pipe would lose its start, which is read twice
-        raise Mistake(f"{path}: this is not a plain file; save the prompts to one")
+    if path.exists() and not path.is_file():  # a pipe, which can be read only once
+        with TemporaryDirectory() as folder, path.open("rb") as pipe:
+            if Path(folder, path.name).write_bytes(pipe.read(MAX_PIPE + 1)) > MAX_PIPE:
+                raise Mistake(f"{path}: a pipe may hold {MAX_PIPE:,} bytes of prompts; save these to a file")
+            yield from read_prompts(Path(folder, path.name))
+        return
     table = read_rows(path, [("prompt",)])
     if table is None:
         yield from ({"prompt": line.removesuffix("\n")} for line in lines_of(text_blocks(path), path))
