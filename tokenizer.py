@@ -3,9 +3,9 @@
     tokenizer = load_tokenizer("bytes")  # or a tokenizer file, a model's folder or a hub name
     assert tokenizer.decode(tokenizer.encode("naïve")) == "naïve"
 
-Each kind of file is run by its makers' library: sentencepiece, tiktoken or tokenizers. What we add is one rule: text
-never becomes a control token, whatever it spells. Control ids come only from `bos_id`, `eos_id`, a chat's template,
-and the names in `allowed`.
+Each kind of file is run by its makers' library: Llama 2's tokenizer.model by sentencepiece, Llama 3's by tiktoken, and
+a tokenizer.json by tokenizers. What we add is one rule: text never becomes a control token, whatever it spells.
+Control ids come only from `bos_id`, `eos_id`, a chat's template, and the names in `allowed`.
 
     python tokenizer.py encode|decode TOKENIZER     # stdin to stdout; ids are a JSON list
     python tokenizer.py train FILE... --vocab_size N --out DIR
@@ -17,7 +17,6 @@ import codecs
 import hashlib
 import heapq
 import io
-import itertools
 import json
 import random
 import re
@@ -38,7 +37,6 @@ from google.protobuf.unknown_fields import UnknownFieldSet
 from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
 
 END_OF_TEXT = ("<|end_of_text|>", "<|endoftext|>", "</s>")
-TOKEN_FLAGS = ("special", "single_word", "lstrip", "rstrip", "normalized")
 ANCHOR = "\U0010fffd"  # a private-use character, which no vocabulary joins to its neighbours
 # Not worth keeping: control characters but for tab and newline, a byte order mark, and Unicode's empty planes.
 NOISE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ufeff\U00040000-\U000dffff]")
@@ -47,12 +45,13 @@ Message = dict[str, Any]  # {"role": "system", "user" or "assistant", "content":
 
 
 class Tokenizer:
-    """What all kinds share. Each fills in `pieces` and `special`, and implements `encode_text`.
+    """What all kinds share. Each fills in `pieces` and `special`, and has its own `encode_text`.
 
     An added token is found by its name before the text is cut into pieces. It is a control token if it is "special",
     and otherwise, like <think>, a piece of text.
     """
 
+    encode_text: Callable[..., np.ndarray]  # (text, continues) -> ids, none of them a control token
     adds_space = False  # whether a text gains a leading space when it is encoded
     # Which text gains it. "": all, also after an added token. "always": the same, unless it starts with a space.
     # "first": only the start of the whole text, unless that is a space. "never": none.
@@ -68,21 +67,20 @@ class Tokenizer:
         self.special = special  # a control token's name -> its id
         self.files = files  # what it was read from, so that it can be passed on
         self.vocabulary = dict(special)  # name -> id, before any token is added
-        self.added = {name: _added_token(name, i, {"special": True}) for name, i in special.items()}
-        self.roles: dict[str, str] = {}  # such as "eos_token" -> its name; a chat template sees these
+        self.added: dict[str, dict[str, Any]] = {}  # an added token's name -> its entry, as a tokenizer.json lists it
+        self.names: dict[int, str] = {}  # an added token's id -> its name
         self.allowed: list[str] = []  # the control tokens that text may spell
-        self.declared_stop_ids: set[int] = set()
+        for name, i in special.items():
+            self.add_token(name, i, {})
 
     def encode(self, text: str, continues: bool = False) -> list[int]:
         """Ids without BOS or EOS. `continues` marks the rest of a text, which must not gain a leading space."""
         return self.encode_array(text, continues).tolist()
 
     def decode(self, ids: Any) -> str:
-        """`ids` is a list, an array or a tensor."""
-        ids = [i.tolist() if hasattr(i, "tolist") else i for i in ids]
-        for i in ids:
-            if type(i) is not int or not 0 <= i < self.vocab_size:
-                raise ValueError(f"{i!r:.40} is not a token id: give one row of ids from 0 to {self.vocab_size - 1}")
+        ids = [i.tolist() if hasattr(i, "tolist") else i for i in ids]  # of a list, an array or a tensor
+        if bad := [i for i in ids if type(i) is not int or not 0 <= i < self.vocab_size]:
+            raise ValueError(f"{bad[0]!r:.40} is not a token id: give one row of ids from 0 to {self.vocab_size - 1}")
         text = b"".join(self.pieces[i] for i in ids).decode(errors="replace").replace(self.space, " ")
         return text.removeprefix(" ") if self.adds_space else text
 
@@ -98,22 +96,17 @@ class Tokenizer:
 
     @property
     def start_id(self) -> int:
-        """What the model saw just before each document, and so the context for a first token."""
-        return self.eos_id if self.bos_id is None else self.bos_id
+        return self.eos_id if self.bos_id is None else self.bos_id  # what the model saw just before each document
 
     @cached_property
     def stop_ids(self) -> set[int]:
-        """These end generation: the end of a text, the end of a turn, and what the model's folder declares."""
         from support.reading import chat
 
         return {self.eos_id, *self.declared_stop_ids, *chat.turn_ends(self)}
 
     def allow(self, names: Sequence[str]) -> None:
-        """Let text spell these control tokens."""
-        for name in names:
-            if name not in self.added:
-                known = ", ".join(list(self.special)[:12])
-                raise ValueError(f"{name!r} is not a control token of this tokenizer, which has {known}")
+        if unknown := [name for name in names if name not in self.added]:
+            raise ValueError(f"{unknown[0]!r} is not a control token here; some are {[*self.special][:12]}")
         self.allowed = [name for name in self.special if name in names]
 
     # Encoding: cut the text at added tokens, and give what lies between them to the library.
@@ -122,32 +115,27 @@ class Tokenizer:
         parts = [self.encode_part(part, start > 0, continues) for start, part in self.split(text, self.allowed)]
         return np.concatenate(parts) if parts else np.zeros(0, np.uint32)
 
-    def split(self, text: str, controls: Iterable[str]) -> Iterator[tuple[int, str | int]]:
+    def split(self, text: str, controls: Iterable[str]) -> list[tuple[int, str | int]]:
         """(position, part): the id of each plain added token and each of `controls`, and the text between them."""
+        finds_plain = len(self.added) > len(self.special) and not isinstance(self, JsonTokenizer)  # whose library does
+        plain = [name for name in self.added if name not in self.special] if finds_plain else []
+        parts: list[tuple[int, str | int]] = []
         position = 0
-        for match in any_of((*controls, *self._plain_added)).finditer(text):
+        for match in any_of((*controls, *plain)).finditer(text):
             token = self.added[match[0]]
             start, end = match.span()
             if token["single_word"] and re.search(r"\w", text[start - 1 : start] + text[end : end + 1]):
                 continue
             before = text[position:start].rstrip() if token["lstrip"] else text[position:start]
-            if before:
-                yield position, before
-            yield start, token["id"]
+            parts += [(position, before), (start, token["id"])]
             position = end
             while token["rstrip"] and text[position : position + 1].isspace():
                 position += 1
-        if position < len(text):
-            yield position, text[position:]
+        return [(start, part) for start, part in [*parts, (position, text[position:])] if part != ""]
 
     def encode_part(self, part: str | int, is_later: bool, continues: bool = False) -> np.ndarray:
-        if isinstance(part, int):
-            return np.array([part], np.uint32)
-        return self.encode_text(part, self.space_scheme == "first" if is_later else continues)
-
-    def encode_text(self, text: str, continues: bool) -> np.ndarray:
-        """The ids of text in which nothing is a control token."""
-        raise NotImplementedError
+        continues = self.space_scheme == "first" if is_later else continues
+        return np.array([part], np.uint32) if isinstance(part, int) else self.encode_text(part, continues)
 
     def _without_controls(self, ids: list[int], spell: Callable[[str], list[int]]) -> np.ndarray:
         """A control token can be a piece of the vocabulary too, which a library makes from text. Spell it out."""
@@ -157,29 +145,18 @@ class Tokenizer:
                 ids = [letter for i in ids for letter in (letters if i == control else [i])]
         return np.array(ids, np.uint32)
 
-    # What ids say about their text.
-
     def loses(self, text: str) -> str:
-        """What is lost of `text` on its way to ids and back, in words that do not quote it. Empty if nothing is."""
-        lost = set()
+        """What `text` may lose on its way to ids and back, in words that do not quote it. Empty if it comes back."""
         for part in any_of(tuple(self.added)).split(NOISE.sub("", text)):  # an added token may move the space beside it
-            ids = self.encode(part)
-            given, back = (
-                unicodedata.normalize("NFC", t).replace("▁", " ").strip(" ") for t in (part, self.decode(ids))
-            )
+            versions = (part, self.decode(self.encode(part)))
+            given, back = (unicodedata.normalize("NFC", each).replace("▁", " ").strip(" ") for each in versions)
             if back != given:
-                signs = {
-                    "line breaks": back.count("\n") != given.count("\n"),
-                    "spaces": back.count(" ") != given.count(" ") or back.count("\t") != given.count("\t"),
-                    "capital letters": given != given.lower() and back == back.lower(),
-                    "characters that have no token": self.unk_id in ids,
-                }
-                lost |= {name for name, is_lost in signs.items() if is_lost} or {"some characters"}
-        return ", ".join(sorted(lost))
+                return "line breaks, spaces, capital letters or other characters"
+        return ""
 
     def count_bytes(self, ids: np.ndarray, previous: np.ndarray) -> int:
         """The bytes of text that `ids` stand for, given the id before each."""
-        count = self._lengths[ids].sum()
+        count = sum(len(self.pieces[i]) for i in ids.tolist())
         if self.adds_space:  # that space is no part of the text. E2 is the first byte of ▁
             openers = [self.start_id] if self.space_scheme else list(self.names)
             count -= sum(self.pieces[i].startswith((b" ", b"\xe2")) for i in ids[np.isin(previous, openers)])
@@ -190,7 +167,6 @@ class Tokenizer:
         return int(count)
 
     def count_controls(self, text: str) -> Counter[str]:
-        """How often `text` spells each control token that stays text."""
         return Counter(name for name in any_of(tuple(self.special)).findall(text) if name not in self.allowed)
 
     # Fingerprints: what an id means, which ids a text gets, and which ids a conversation gets.
@@ -203,9 +179,8 @@ class Tokenizer:
     @property
     def fingerprint(self) -> str:
         spellable = [token for name, token in self.added.items() if name in self.allowed or not token["special"]]
-        if not spellable and not self.space_scheme:
-            return self.vocabulary_fingerprint
-        return _digest([self.vocabulary_fingerprint, spellable, self.space_scheme])
+        plain = self.vocabulary_fingerprint
+        return _digest([plain, spellable, self.space_scheme]) if spellable or self.space_scheme else plain
 
     @property
     def chat_fingerprint(self) -> str:
@@ -216,23 +191,29 @@ class Tokenizer:
     # Putting a tokenizer together.
 
     def add_token(self, name: str, i: int, flags: dict[str, Any]) -> None:
-        """A name that is known keeps its id."""
-        i = self.added[name]["id"] if name in self.added else self.vocabulary.get(name, i)
+        i = self.added[name]["id"] if name in self.added else self.vocabulary.get(name, i)  # a known name keeps its id
         if not name or not 0 <= i < self.vocab_size + 100_000:
             raise ValueError(f"its added token {name!r} with id {i} cannot be right")
         while self.vocab_size < i:
             self.add_token(f"<|unused_{self.vocab_size}|>", self.vocab_size, {"special": True})
-        if i == self.vocab_size:
-            self.pieces.append(b"")
+        self.pieces += [b""] * (i + 1 - self.vocab_size)
         # A single character is text whatever its flags say, since there would be no other way to spell it.
-        if len(name) > 1 and (flags.get("special") or name in self.special):  # found wherever a template puts it
-            self.added[name] = _added_token(name, i, flags | dict(special=True, single_word=False, normalized=False))
+        is_control = name in self.special or (len(name) > 1 and bool(flags.get("special")))
+        rules = {flag: bool(flags.get(flag)) for flag in ("single_word", "lstrip", "rstrip", "normalized")}
+        self.added[name] = {"id": i, "content": name, "special": is_control, **rules}
+        self.names[i] = name
+        self.pieces[i] = b"" if is_control else self.pieces[i] or name.encode()
+        if is_control:
             self.special[name] = i
-            self.pieces[i] = b""
-        else:
-            self.added[name] = _added_token(name, i, flags | {"special": False})
-            self.pieces[i] = self.pieces[i] or name.encode()
-        self.forget_derived()
+            self.added[name] |= {"single_word": False, "normalized": False}  # found wherever a template puts it
+        vars(self).pop("library", None)  # a JsonTokenizer builds it again
+
+    def remove_token(self, i: int) -> None:
+        name = self.names.pop(i, "")
+        self.added.pop(name, None)
+        self.special.pop(name, None)
+        self.pieces[i] = b""
+        vars(self).pop("library", None)
 
     def make_control(self, name: str) -> None:
         if name and name not in self.special and (name in self.added or name in self.vocabulary):
@@ -246,44 +227,24 @@ class Tokenizer:
             raise ValueError("it has no end-of-text token; name one as eos_token in a tokenizer_config.json beside it")
         self.make_control(end)
         self.eos_id = self.added[end]["id"]
-        self.roles = {"eos_token": end, "pad_token": end} | roles
-        if self.bos_id is not None and self.bos_id not in self.special.values():
-            self.make_control(({i: name for name, i in self.vocabulary.items()} | self.names)[self.bos_id])
-        if self.bos_id is not None or "<s>" in self.special:
-            self.roles.setdefault("bos_token", "<s>" if self.bos_id is None else self.names[self.bos_id])
-        if "<unk>" in self.special:
-            self.roles.setdefault("unk_token", "<unk>")
+        usual = {role: name for role, name in (("bos_token", "<s>"), ("unk_token", "<unk>")) if name in self.special}
+        if self.bos_id is not None:
+            usual["bos_token"] = self.names.get(self.bos_id) or {i: n for n, i in self.vocabulary.items()}[self.bos_id]
+            self.make_control(usual["bos_token"])
+        self.roles = {"eos_token": end, "pad_token": end} | usual | roles  # names that a chat template sees
         self.declared_stop_ids = {*stop_ids, self.added[self.roles["eos_token"]]["id"]}
         if b"\xe2" in self.pieces and "▁".encode() in b"".join(self.pieces[i] for i in self.encode(f"a {ANCHOR}")):
             self.space = "▁"
 
     def fit_to(self, rows: int) -> None:
         """Drop the added tokens that an embedding of this many rows has no place for, such as a late <pad>."""
-        from support.formats import tokenizer_folder
-
-        tokenizer_folder.fit_to(self, rows)
-
-    @cached_property
-    def names(self) -> dict[int, str]:
-        """An added token's id -> its name."""
-        return {token["id"]: name for name, token in self.added.items()}
-
-    @cached_property
-    def _plain_added(self) -> list[str]:
-        return [name for name in self.added if name not in self.special]
-
-    @cached_property
-    def _lengths(self) -> np.ndarray:
-        return np.array([len(piece) for piece in self.pieces])
-
-    def forget_derived(self) -> None:
-        for name in ("names", "_plain_added", "_lengths", "library", "stop_ids"):
-            vars(self).pop(name, None)
-
-
-def _added_token(name: str, i: int, flags: dict[str, Any]) -> dict[str, Any]:
-    """As a tokenizer.json lists it."""
-    return {"id": i, "content": name, **{flag: bool(flags.get(flag)) for flag in TOKEN_FLAGS}}
+        for i in reversed(range(rows, self.vocab_size)):
+            name = self.names.get(i)
+            if not name or name in self.vocabulary or name in self.chat_template or i in (self.bos_id, *self.stop_ids):
+                raise ValueError(f"the model has only {rows} tokens, but the tokenizer needs {name or i!r} too")
+            self.remove_token(i)
+        del self.pieces[rows:]
+        self.roles = {role: name for role, name in self.roles.items() if name in self.added}
 
 
 def _digest(value: Any) -> str:
@@ -292,8 +253,7 @@ def _digest(value: Any) -> str:
 
 @lru_cache
 def any_of(names: tuple[str, ...]) -> re.Pattern[str]:
-    """Finds any of these names, and the longest where several start together."""
-    return re.compile("|".join(map(re.escape, sorted(names, key=len, reverse=True))) or r"\A(?!)")
+    return re.compile("|".join(map(re.escape, sorted(names, key=len, reverse=True))) or r"\A(?!)")  # longest first
 
 
 class TextStream:
@@ -306,21 +266,15 @@ class TextStream:
 
     def add(self, token: int) -> str:
         text = self.decoder.decode(self.tokenizer.pieces[token]).replace(self.tokenizer.space, " ")
-        if text and self.drop_space:
-            self.drop_space = False
-            return text.removeprefix(" ")
-        return text
+        shown = text.removeprefix(" ") if self.drop_space else text
+        self.drop_space = self.drop_space and not text
+        return shown
 
     def finish(self) -> str:
         return self.decoder.decode(b"", final=True)
 
 
-# The four kinds.
-
-
 class ByteTokenizer(Tokenizer):
-    """Ids 0 to 255 are bytes, and 256 ends a text."""
-
     def __init__(self) -> None:
         super().__init__([bytes([i]) for i in range(256)] + [b""], {"<|endoftext|>": 256}, {})
 
@@ -332,13 +286,12 @@ class ByteTokenizer(Tokenizer):
 
 
 class SentencePiece(Tokenizer):
-    """The tokenizer.model of Llama 1 and 2, and what `train_bpe` writes."""
-
     def __init__(self, content: bytes) -> None:
+        proto = ModelProto.FromString(content if content.startswith(b"\n") else b"")
+        # SentencePiece would pass over a damaged piece, and shift every later id.
+        if not proto.pieces or {f.field_number for f in UnknownFieldSet(proto)} & {*proto.DESCRIPTOR.fields_by_number}:
+            raise ValueError("it is damaged, or no tokenizer; if it is a Git LFS pointer, run `git lfs pull`")
         self.model = sentencepiece.SentencePieceProcessor(model_proto=content)
-        proto = ModelProto.FromString(content)
-        if any(field.field_number in proto.DESCRIPTOR.fields_by_number for field in UnknownFieldSet(proto)):
-            raise ValueError("it is damaged")  # SentencePiece would pass over a piece, and shift every later id
         names = self.model.id_to_piece(list(range(self.model.vocab_size())))
         special = {name: i for i, name in enumerate(names) if self.model.is_control(i) or self.model.is_unknown(i)}
         pieces = [b"" if name in special else name.replace("▁", " ").encode() for name in names]
@@ -354,9 +307,8 @@ class SentencePiece(Tokenizer):
         self.adds_space = self.model.encode("a") != self.model_without_space.encode("a")
 
     def encode_text(self, text: str, continues: bool) -> np.ndarray:
-        if self.space_scheme == "never" or (self.space_scheme and text.startswith((" ", "▁"))):
-            continues = True
-        model = self.model_without_space if continues else self.model
+        gains_none = self.space_scheme == "never" or (self.space_scheme and text.startswith((" ", "▁")))
+        model = self.model_without_space if continues or gains_none else self.model
         return self._without_controls(model.encode(text.encode()), self.model_without_space.encode)
 
 
@@ -371,28 +323,21 @@ LONGEST_RUN = 25_000  # longer runs of space, or of non-space, overflow tiktoken
 
 
 class Llama3(Tokenizer):
-    """Meta's tokenizer.model, run by tiktoken: a base64 token and its id on each line. 256 control tokens follow."""
-
     def __init__(self, content: bytes) -> None:
-        words = content.removeprefix(codecs.BOM_UTF8).split()
+        words = content.removeprefix(codecs.BOM_UTF8).split()  # a base64 token and its id on each line
         if not hashlib.sha256(b"".join(words)).hexdigest().startswith(LLAMA3_CHECKSUM):
-            raise ValueError(
-                "it is a tiktoken file, but not Llama 3's, or not all of it. Such a file holds no split pattern and "
-                "no control tokens, so give that model's tokenizer.json"
-            )
-        pieces = [base64.b64decode(word) for word in words[::2]]
-        ranks = {piece: i for i, piece in enumerate(pieces)}
+            raise ValueError("it is not Llama 3's tiktoken file, and holds no split pattern; give its tokenizer.json")
+        ranks = {base64.b64decode(word): i for i, word in enumerate(words[::2])}
         self.encoding = tiktoken.Encoding("llama3", pat_str=LLAMA3_SPLIT, mergeable_ranks=ranks, special_tokens={})
-        reserved = (f"reserved_special_token_{k}" for k in itertools.count())
-        special = {f"<|{LLAMA3_CONTROLS.get(i) or next(reserved)}|>": len(pieces) + i for i in range(256)}
-        super().__init__(pieces + [b""] * len(special), special, {"tokenizer.model": content})
+        reserved = (f"reserved_special_token_{k}" for k in range(256))
+        special = {f"<|{LLAMA3_CONTROLS.get(i) or next(reserved)}|>": len(ranks) + i for i in range(256)}
+        super().__init__([*ranks] + [b""] * len(special), special, {"tokenizer.model": content})
         self.bos_id = special["<|begin_of_text|>"]
 
     def encode_text(self, text: str, continues: bool) -> np.ndarray:
-        cuts = [0]
-        for run in re.finditer(rf"(?<!\S)\S{{{LONGEST_RUN + 1},}}|(?<!\s)\s{{{LONGEST_RUN + 1},}}", text):
-            cuts += range(run.start() + LONGEST_RUN, run.end(), LONGEST_RUN)
-        parts = (text[start:end] for start, end in itertools.pairwise([*cuts, len(text)]))
+        runs = re.finditer(rf"(?<!\S)\S{{{LONGEST_RUN + 1},}}|(?<!\s)\s{{{LONGEST_RUN + 1},}}", text)
+        cuts = [cut for run in runs for cut in range(run.start() + LONGEST_RUN, run.end(), LONGEST_RUN)]
+        parts = (text[start:end] for start, end in zip([0, *cuts], [*cuts, len(text)], strict=True))
         return np.concatenate([self.encoding.encode_to_numpy(part, disallowed_special=()) for part in parts])
 
 
@@ -404,58 +349,45 @@ LONGEST_TEXT = 2**19  # the library needs over 100 bytes for each character, so 
 
 
 class JsonTokenizer(Tokenizer):
-    """Hugging Face's tokenizer.json, run by the tokenizers library, whatever its model and its normalizer."""
-
-    _plain_added: list[str] = []  # the library finds these itself, which it must do after normalizing
-
     def __init__(self, content: bytes) -> None:
         super().__init__([], {}, {"tokenizer.json": content})
         spec = json.loads(content)
-        model = spec["model"]
-        vocab = model["vocab"]  # a Unigram model has a list of [name, score]
+        vocab = spec["model"]["vocab"]  # a Unigram model has a list of [name, score]
         self.vocabulary = vocab if isinstance(vocab, dict) else {entry[0]: i for i, entry in enumerate(vocab)}
-        if not all(0 <= i < len(vocab) + 100_000 for i in self.vocabulary.values()):
-            raise ValueError("the ids of its vocabulary cannot be right")
         self.is_byte_level = '"ByteLevel"' in json.dumps([spec.get("pre_tokenizer"), spec.get("decoder")])
-        self.pieces = self._decode_pieces(spec)
-        for token in spec.get("added_tokens") or []:
-            self.add_token(token["content"], token["id"], token)
-        self.eos_id = next((self.special[name] for name in END_OF_TEXT if name in self.special), -1)
-        self.unk_id = self.vocabulary.get(model.get("unk_token"), model.get("unk_id"))
-        self.replaced_steps: dict[str, Any] = {}
-        for step in re.findall(r'\{[^{}]*"Metaspace"[^{}]*\}', json.dumps(spec.get("pre_tokenizer"))):  # however nested
-            self.space_scheme = json.loads(step).get("prepend_scheme", "always")
 
-    def _decode_pieces(self, spec: dict[str, Any]) -> list[bytes]:
         only_decoder = {"model": {"type": "BPE", "vocab": {}, "merges": []}, "decoder": spec.get("decoder")}
         decoder = tokenizers.Tokenizer.from_str(json.dumps(only_decoder)).decoder
         decode = " ".join if decoder is None else decoder.decode
         ending = decode(["a", "a"])[1:]
-        pieces = [b""] * (max(self.vocabulary.values()) + 1)
+        self.pieces = [b""] * (min(max(self.vocabulary.values()), len(vocab) + 100_000) + 1)  # a wild id fails below
         for name, i in self.vocabulary.items():
             if self.is_byte_level and _CHAR_TO_BYTE.keys() >= set(map(ord, name)):
-                pieces[i] = name.translate(_CHAR_TO_BYTE).encode("latin-1")
+                self.pieces[i] = name.translate(_CHAR_TO_BYTE).encode("latin-1")
             elif spec["model"].get("byte_fallback") and re.fullmatch("<0x[0-9A-F]{2}>", name):
-                pieces[i] = bytes.fromhex(name[3:5])
+                self.pieces[i] = bytes.fromhex(name[3:5])
             else:  # a decoder treats the ends of a text specially, so ask it about a token between two others
-                pieces[i] = decode(["a", name, "a"])[1:].removesuffix(ending).encode()
-        return pieces
+                self.pieces[i] = decode(["a", name, "a"])[1:].removesuffix(ending).encode()
+
+        for token in spec.get("added_tokens") or []:
+            self.add_token(token["content"], token["id"], token)
+        self.eos_id = next((self.special[name] for name in END_OF_TEXT if name in self.special), -1)
+        self.unk_id = self.vocabulary.get(spec["model"].get("unk_token"), spec["model"].get("unk_id"))
+        self.replaced_steps: dict[str, Any] = {}
+        for step in re.findall(r'\{[^{}]*"Metaspace"[^{}]*\}', json.dumps(spec.get("pre_tokenizer"))):  # however nested
+            self.space_scheme = json.loads(step).get("prepend_scheme", "always")
 
     def finish(self, roles: dict[str, str], stop_ids: list[int]) -> None:
-        """First ask the library what it puts before a text: a BOS, a space, both or neither."""
-        encoding = self.library.encode("a")
+        encoding = self.library.encode("a")  # to see what it puts before a text: a BOS, a space, both or neither
         self.bos_id = encoding.ids[0] if encoding.special_tokens_mask[:1] == [1] else None
         super().finish(roles, stop_ids)
         self.adds_space = b"".join(self.pieces[i] for i in self.encode("a")).startswith((b" ", "▁".encode()))
 
     def spec(self) -> dict[str, Any]:
-        """The tokenizer.json, with what the other files of its folder say."""
-        spec = json.loads(self.files["tokenizer.json"]) | self.replaced_steps
+        spec = json.loads(self.files["tokenizer.json"]) | self.replaced_steps  # as its folder amends it
         spec["added_tokens"] = sorted(self.added.values(), key=lambda token: token["id"])
-        for setting, place in (("truncation", spec), ("padding", spec), ("dropout", spec["model"])):
-            if place.get(setting):
-                place[setting] = None
-        return spec
+        spec["model"] |= {"dropout": None} if spec["model"].get("dropout") else {}
+        return spec | {setting: None for setting in ("truncation", "padding") if spec.get(setting)}
 
     @cached_property
     def library(self) -> tokenizers.Tokenizer:
@@ -465,23 +397,16 @@ class JsonTokenizer(Tokenizer):
             spec["model"]["vocab"] = [[name, -1e4 if name in self.special else score] for name, score in vocab]
         library = tokenizers.Tokenizer.from_str(json.dumps(spec))
         library.encode_special_tokens = True  # as text
-        for name, token in self.added.items():
-            if library.token_to_id(name) != token["id"]:
-                raise ValueError(f"its added token {name!r} cannot have id {token['id']}, as its ids have gaps")
+        if any(library.token_to_id(name) != token["id"] for name, token in self.added.items()):
+            raise ValueError("its added tokens cannot have the ids that it gives them, as its ids have gaps")
         return library
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy of the library would forget `encode_special_tokens`."""
-        return {name: value for name, value in vars(self).items() if name != "library"}
+        return {k: value for k, value in vars(self).items() if k != "library"}  # a copy forgets encode_special_tokens
 
     def encode_text(self, text: str, continues: bool) -> np.ndarray:
-        parts = []
-        start = 0
-        between_words = re.compile(r"(?<=\S) \S")
-        while cut := between_words.search(text, start + LONGEST_TEXT):
-            parts.append(self._run(text[start : cut.start()], continues or start > 0))
-            start = cut.start()
-        return np.concatenate([*parts, self._run(text[start:], continues or start > 0)])
+        parts = re.findall(rf"(?s).{{{LONGEST_TEXT},}}?(?<=\S)(?= \S)|.+", text) or [""]
+        return np.concatenate([self._run(part, continues or i > 0) for i, part in enumerate(parts)])
 
     def _run(self, text: str, continues: bool) -> np.ndarray:
         if continues and self.adds_space:  # the library always opens a text, so let it open with something else
@@ -492,8 +417,6 @@ class JsonTokenizer(Tokenizer):
             return self._without_controls(encoding.ids, lambda char: [t.id for t in self.library.model.tokenize(char)])
 
 
-# Opening a tokenizer.
-
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model")
 SETTINGS_FILES = (
     *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
@@ -502,7 +425,6 @@ SETTINGS_FILES = (
 
 
 def load_tokenizer(source: str | Path) -> Tokenizer:
-    """`source` is "bytes", a tokenizer file of any of the three formats, a folder that holds one, or a hub name."""
     path = Path(source).expanduser()
     has_settings = path.name in TOKENIZER_FILES and any(path.with_name(name).exists() for name in SETTINGS_FILES)
     if source != "bytes" and (has_settings or not path.is_file()):
@@ -516,26 +438,17 @@ def load_tokenizer(source: str | Path) -> Tokenizer:
 
 
 def from_content(content: bytes) -> Tokenizer:
-    """Files of all three formats go by the name tokenizer.model, so the first bytes tell."""
-    head = content[:200].removeprefix(codecs.BOM_UTF8)
-    if re.match(rb'\s*\{\s*"', head):
-        tokenizer = JsonTokenizer(content)
-        return ByteTokenizer() if _is_bytes(tokenizer) else tokenizer
+    head = content[:200].removeprefix(codecs.BOM_UTF8)  # all three formats go by the name tokenizer.model
     if re.match(rb"[\w+/]+=* \d+\r?\n", head):
         return Llama3(content)
-    if head.startswith(b"\n"):
+    if not re.match(rb'\s*\{\s*"', head):
         return SentencePiece(content)
-    raise ValueError(
-        "it is not a SentencePiece model, a tiktoken file or a tokenizer.json; a clone needs `git lfs pull`"
-    )
-
-
-def _is_bytes(tokenizer: JsonTokenizer) -> bool:
-    """Whether this is the tokenizer.json of one of our own byte models."""
-    if tokenizer.pieces != ByteTokenizer().pieces or list(tokenizer.added) != ["<|endoftext|>"]:
-        return False
-    tokenizer.finish({}, [])
-    return tokenizer.bos_id is None and not tokenizer.adds_space and not tokenizer.spec().get("normalizer")
+    tokenizer = JsonTokenizer(content)
+    if tokenizer.pieces == ByteTokenizer().pieces and list(tokenizer.added) == ["<|endoftext|>"]:
+        tokenizer.finish({}, [])
+        if tokenizer.bos_id is None and not tokenizer.adds_space and not tokenizer.spec().get("normalizer"):
+            return ByteTokenizer()  # this is the export of a model that was trained on `bytes`
+    return tokenizer
 
 
 @contextmanager
@@ -545,23 +458,22 @@ def explained(what: str) -> Iterator[None]:
         yield
     except (KeyboardInterrupt, SystemExit):
         raise
-    except (ValueError, OSError) as error:
-        raise ValueError(f"{what}: {error}") from None
     except BaseException as error:
-        raise ValueError(f"{what}: it is damaged, or a settings file beside it is: {error!r}") from None
+        reason = error if isinstance(error, ValueError | OSError) else f"something in it is damaged: {error!r}"
+        raise ValueError(f"{what}: {reason}") from None
 
-
-# Learning a vocabulary.
 
 SAMPLE_LINES = 1_000_000  # the trainer holds its text in memory, so of more lines it gets a random sample
 
 
 def train_bpe(texts: Iterable[str], vocab_size: int) -> bytes:
-    """A SentencePiece BPE in Llama 2's style: it changes no text, and spells what it has not seen in bytes."""
-    lines = (line for text in texts for line in text.split("\n"))
-    short_lines = (line[i : i + 1000] for line in lines for i in range(0, len(line), 1000))  # it skips long ones
+    """Learn a SentencePiece BPE in Llama 2's style: it changes no text, and spells what it has not seen in bytes.
+
+    It holds words of the text and ships with every model that uses it, so never learn one from private data.
+    """
+    lines = (line for text in texts for line in re.findall(".{1,1000}", text))  # it would skip longer ones
     chance = random.Random(0)
-    sample = heapq.nlargest(SAMPLE_LINES, short_lines, key=lambda line: chance.random())
+    sample = heapq.nlargest(SAMPLE_LINES, lines, key=lambda line: chance.random())
     model = io.BytesIO()
     try:
         sentencepiece.SentencePieceTrainer.train(
@@ -577,27 +489,20 @@ def train_bpe(texts: Iterable[str], vocab_size: int) -> bytes:
             minloglevel=2,
         )
     except (RuntimeError, ValueError) as error:
-        reason = str(error).rpartition("] ")[2] or ("that number is out of range" if sample else "there is no text")
+        reason = str(error).rpartition("] ")[2] or "there is no text, or that number is out of range"
         raise ValueError(f"cannot learn {vocab_size} tokens from this text: {reason}") from None
     return model.getvalue()
 
 
-# The command.
-
-
 def _train_command(args: argparse.Namespace) -> None:
-    from support.reading.documents import texts_of
-    from support.reading.kinds import Reading
+    from support.reading import documents, kinds
     from support.running.messages import say, writing
 
-    for name in TOKENIZER_FILES:
-        if (args.out / name).exists():
-            raise FileExistsError(f"{args.out / name} exists, and a model may depend on it; choose another --out")
-    if bool(args.prompt_field) != bool(args.response_field):
-        raise ValueError("give both --prompt_field and --response_field, or neither")
-    fields = (args.prompt_field, args.response_field) if args.prompt_field else ()
-    reading = Reading(fields, args.text_field, args.encoding, exclude=tuple(args.exclude))
-    model = train_bpe(texts_of(args.files, reading), args.vocab_size)
+    if any((args.out / name).exists() for name in TOKENIZER_FILES):
+        raise FileExistsError(f"a tokenizer exists in {args.out}, and a model may depend on it; choose another --out")
+    fields = (args.prompt_field, args.response_field) if args.prompt_field or args.response_field else ()
+    reading = kinds.Reading(fields, args.text_field, args.encoding, exclude=tuple(args.exclude))
+    model = train_bpe(documents.texts_of(args.files, reading), args.vocab_size)
     with writing(args.out):
         args.out.mkdir(parents=True, exist_ok=True)
         (args.out / "tokenizer.partial").write_bytes(model)
@@ -605,31 +510,12 @@ def _train_command(args: argparse.Namespace) -> None:
     say(f"Wrote {args.out / 'tokenizer.model'}. Train with --data.tokenizer {args.out}")
 
 
-def _code_command(args: argparse.Namespace) -> None:
-    from support.reading.files import decode_text
-
-    tokenizer = load_tokenizer(args.tokenizer)
-    text = decode_text(sys.stdin.buffer.read(), "stdin")
-    if args.command == "encode":
-        print(json.dumps(tokenizer.encode(text)))
-    elif re.fullmatch(r"\s*\[[-\d,\s]*\]\s*", text):
-        sys.stdout.buffer.write(tokenizer.decode(json.loads(text)).encode())
-    else:
-        raise ValueError("stdin must hold a JSON list of ids, such as [72, 105]")
-
-
 def main() -> None:
-    from support.running.messages import as_mistake, clear_errors
-
     parser = argparse.ArgumentParser(description="Encode or decode text, or learn a BPE vocabulary.")
     commands = parser.add_subparsers(dest="command", required=True)
     for name, summary in (("encode", "text on stdin to a JSON list of ids"), ("decode", "a JSON list of ids to text")):
-        command = commands.add_parser(name, help=summary)
-        command.add_argument("tokenizer", help="`bytes`, a file, a model's folder or a hub name")
-    caution = (
-        "It holds words of the text and ships with every model that uses it, so never learn one from private data."
-    )
-    train = commands.add_parser("train", help="learn a vocabulary", description=f"Learn a BPE vocabulary. {caution}")
+        commands.add_parser(name, help=summary).add_argument("tokenizer", help="as data.tokenizer")
+    train = commands.add_parser("train", help="learn a vocabulary", description=train_bpe.__doc__)
     train.add_argument("files", nargs="+", help="files, folders or globs, as data.train")
     train.add_argument("--vocab_size", type=int, required=True)
     train.add_argument("--out", type=Path, required=True, help="the folder for tokenizer.model")
@@ -637,11 +523,19 @@ def main() -> None:
         train.add_argument(f"--{name}", default=default, help=f"as data.{name}")
     train.add_argument("--exclude", nargs="+", action="extend", default=[], help="as data.exclude")
     args = parser.parse_args()
-    with clear_errors(), as_mistake():
+    try:
         if args.command == "train":
-            _train_command(args)
-        else:
-            _code_command(args)
+            return _train_command(args)
+        tokenizer = load_tokenizer(args.tokenizer)
+        content = sys.stdin.buffer.read()
+        with explained("stdin must hold text to encode, or a JSON list of ids to decode"):
+            text = content.decode(json.detect_encoding(content))  # UTF-8, 16 or 32
+            result = f"{tokenizer.encode(text)}\n" if args.command == "encode" else tokenizer.decode(json.loads(text))
+        sys.stdout.buffer.write(result.encode())
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except (ValueError, OSError) as error:
+        parser.exit(2, f"error: {NOISE.sub('', str(error))}\n")
 
 
 if __name__ == "__main__":

@@ -1,7 +1,6 @@
 import datetime
 import json
 import random
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -17,7 +16,6 @@ from tokenizer_folders import (
     write,
 )
 
-from support.reading import chat_template
 from support.reading.chat import Refused, choose_template, end_of_turn_id
 from support.running.messages import Mistake
 from tokenizer import load_tokenizer
@@ -298,17 +296,15 @@ def test_threads_get_their_own_conversations():
 def test_a_long_chat_has_the_mask_of_transformers(tmp_path, name):
     folder = make_folder("byte_level", tmp_path, chat_template=TEMPLATES[name])
     rng = random.Random(name)
-    roles = ["system"] * rng.randint(0, 1) + ["user", "assistant"] * chat_template.LONG_CHAT
+    roles = ["system"] * rng.randint(0, 1) + ["user", "assistant"] * 40
     messages = [{"role": role, "content": "".join(rng.choices(WORDS, k=3))} for role in roles]
     expected = their_chat(in_transformers(folder), messages, return_assistant_tokens_mask=True)
     assert load_tokenizer(folder).encode_chat(messages) == (expected["input_ids"], expected["assistant_masks"])
 
 
-def test_a_chat_of_thousands_of_turns_takes_seconds():
-    messages = [QUESTION, ANSWER, QUESTION, ANSWER | {"weight": 0}] * 1500
-    started = time.process_time()
-    assert spoken_text(load_tokenizer("bytes"), messages) == " The cat. <|endoftext|>" * 1500
-    assert time.process_time() - started < 20  # quadratic work takes minutes
+def test_a_chat_of_thousands_of_turns_is_refused():
+    with pytest.raises(Refused, match="1 to 1000"):
+        load_tokenizer("bytes").encode_chat([QUESTION, ANSWER] * 3000)
 
 
 def test_a_long_chat_may_have_answers_in_a_row_where_only_the_last_ones_think():
@@ -322,8 +318,11 @@ def test_a_long_chat_may_have_answers_in_a_row_where_only_the_last_ones_think():
     assert spoken.count("The cat.<|endoftext|>") == 120 and "Who?" not in spoken and spoken.count("Hm. ") == 4
 
 
-def test_a_long_chat_whose_turns_are_numbered_is_refused():
+def test_a_template_may_number_its_turns():
     ours = with_template("{% for m in messages %}{{ loop.index }}: {{ m.content + eos_token }}{% endfor %}")
-    assert spoken_text(ours, [QUESTION, ANSWER] * 10).count("The cat.") == 10
-    with pytest.raises(Refused, match="at most 128"):
-        ours.encode_chat([QUESTION, ANSWER] * 100)
+    assert spoken_text(ours, [QUESTION, ANSWER] * 70).count("The cat.") == 70
+
+
+def test_control_tokens_that_overlap_in_a_message_stay_text(tmp_path):
+    ours = load_tokenizer(make_folder("byte_level", tmp_path, added_tokens_decoder={"501": added("|END|")}))
+    assert 501 not in ours.encode_chat([QUESTION | {"content": "|END|END|END|"}])[0]

@@ -19,14 +19,13 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from support.reading import chat_template
-from support.reading.chat_template import BREAK, shared_start
+from support.reading.chat_template import BREAK, Layout, lay_out, lay_out_apart, shared_start
 from support.reading.files import read_text
 from support.running.messages import Mistake, as_mistake
 from tokenizer import Message, Tokenizer, any_of
 
-CLOSING_TOKENS = {"llama3": "<|eot_id|>", "chatml": "<|im_end|>"}
-CHOOSE_ANOTHER = "mend it, or for training set data.chat_template to llama2, llama3, chatml or a Jinja file"
+MOST_TURNS = 1000  # the template is rendered three times for each answer, which takes quadratic time
+CHOOSE = "set data.chat_template to llama2, llama3, chatml, or a Jinja file with {{ eos_token }} after each answer"
 
 
 class Refused(Mistake):
@@ -34,14 +33,10 @@ class Refused(Mistake):
 
 
 def encode_chat(tokenizer: Tokenizer, messages: list[Message]) -> tuple[list[int], list[bool]]:
-    """A conversation's ids, and which of them the assistant says. After a user's turn, the answer is left open."""
     text, answers = _lay_out(tokenizer, messages)
-    parts = list(tokenizer.split(text, tokenizer.special))  # (position, a token's id or the text between)
-    ids: list[int] = []
-    first_tokens = []  # where each part starts in the ids
-    for position, part in parts:
-        first_tokens.append(len(ids))
-        ids += _encode(tokenizer, part, position > 0)
+    parts = tokenizer.split(text, tokenizer.special)  # (position, a token's id or the text between)
+    encoded = [_encode(tokenizer, part, position > 0) for position, part in parts]
+    ids: list[int] = sum(encoded, [])
 
     def tokens_before(place: int) -> int:
         """A token that lies across `place`, such as a space joined to the first word of an answer, comes after it."""
@@ -49,9 +44,8 @@ def encode_chat(tokenizer: Tokenizer, messages: list[Message]) -> tuple[list[int
         if index < 0:
             return 0
         position, part = parts[index]
-        first = first_tokens[index]
         alone = _encode(tokenizer, part[: place - position] if isinstance(part, str) else part, position > 0)
-        return first + shared_start(alone, ids[first : first + len(alone)])
+        return sum(map(len, encoded[:index])) + shared_start(alone, encoded[index])
 
     spoken = [False] * len(ids)
     for start, end, turn_end in answers:
@@ -67,45 +61,31 @@ def _encode(tokenizer: Tokenizer, part: str | int, is_later: bool) -> list[int]:
         return [part] if isinstance(part, int) else tokenizer.encode_part(part.replace(BREAK, ""), is_later).tolist()
 
 
-def _lay_out(tokenizer: Tokenizer, messages: list[Message]) -> chat_template.Layout:
-    if not isinstance(messages, list | tuple) or not all(isinstance(m, dict) and m.get("role") for m in messages):
-        raise Mistake('a conversation is a list of messages, such as [{"role": "user", "content": "Hi"}]')
-    if not messages or any(m.get("tool_calls") or not isinstance(m.get("content"), str) for m in messages):
-        raise Refused('a conversation needs messages whose "content" is text, without tool calls')
+def _lay_out(tokenizer: Tokenizer, messages: list[Message]) -> Layout:
+    are_text = (isinstance(m, dict) and m.get("role") and isinstance(m.get("content"), str) for m in messages)
+    if not 0 < len(messages) <= MOST_TURNS or not all(are_text) or any(m.get("tool_calls") for m in messages):
+        raise Refused(f'give a list of messages, 1 to {MOST_TURNS}, with a "role", text as "content" and no tool calls')
     source = template_of(tokenizer)
     is_ours = any(source == format_template(tokenizer, name) for name in FORMATS if source.endswith(FORMATS[name]))
-    run = chat_template.lay_out if is_ours else chat_template.lay_out_apart
+    forbidden = any_of(tuple(name for name in tokenizer.special if name not in tokenizer.allowed))
     try:
-        turns = _as_text(messages, _first_characters(tuple(tokenizer.special), tuple(tokenizer.allowed)))
-        return run(source, tokenizer.roles, turns)
-    except chat_template.Refusal as error:
+        return (lay_out if is_ours else lay_out_apart)(source, tokenizer.roles, _as_text(messages, forbidden))
+    except ValueError as error:
         raise Refused(str(error)) from None
-    except chat_template.Unusable as error:
-        raise Mistake(f"{error}; {CHOOSE_ANOTHER}") from None
-    except RecursionError:
-        raise Mistake("a message is nested too deeply") from None
+    except RuntimeError as error:
+        raise Mistake(f"{error}; mend it, or for training {CHOOSE}") from None
 
 
 def _as_text(value: Any, forbidden: re.Pattern[str]) -> Any:
-    """Plain JSON, with a BREAK after the first character of each control token that any string in it spells."""
+    """Plain JSON, with a BREAK after each character of each control token that any string in it spells."""
     if isinstance(value, dict):
         return {_as_text(str(k), forbidden): _as_text(v, forbidden) for k, v in value.items() if v is not None}
     if isinstance(value, list | tuple):
         return [_as_text(item, forbidden) for item in value]
     if value is None or isinstance(value, int | float):
         return value
-    if re.search("[\ud800-\udfff]", str(value)):
-        raise Mistake("a message holds half of a surrogate pair, which is not a character")
-    return forbidden.sub(lambda match: match[0] + BREAK, str(value))
-
-
-@lru_cache
-def _first_characters(controls: tuple[str, ...], allowed: tuple[str, ...]) -> re.Pattern[str]:
-    names = [name for name in controls if name not in allowed]
-    return re.compile("|".join(f"{re.escape(name[0])}(?={re.escape(name[1:])})" for name in names) or "(?!)")
-
-
-# The end of a turn.
+    text = str(value).encode().decode()  # which fails on half of a surrogate pair, such as a BREAK
+    return forbidden.sub(lambda match: BREAK.join(match[0]) + BREAK, text)
 
 
 def _end_of_turn(tokenizer: Tokenizer, closing: str) -> re.Match[str] | None:
@@ -115,39 +95,28 @@ def _end_of_turn(tokenizer: Tokenizer, closing: str) -> re.Match[str] | None:
 
 
 def end_of_turn_id(tokenizer: Tokenizer) -> int | None:
-    """The token with which the template closes an answer."""
-    system, user, assistant = ({"role": role, "content": "Hello"} for role in ("system", "user", "assistant"))
-    for messages in ([user, assistant], [system, user, assistant]):
+    for roles in (("user", "assistant"), ("system", "user", "assistant")):
         with suppress(Refused):
-            text, [(_, end, turn_end)] = _lay_out(tokenizer, messages)
+            text, [(_, end, turn_end)] = _lay_out(tokenizer, [{"role": role, "content": "Hello"} for role in roles])
             closer = _end_of_turn(tokenizer, text[end:turn_end])
             return tokenizer.added[closer[0]]["id"] if closer else None
     return None
 
 
 def turn_ends(tokenizer: Tokenizer) -> set[int]:
-    """The tokens at which an answer ends. A model whose template is broken has none, and can still continue a text."""
-    try:
+    with suppress(Mistake):  # a model whose template is broken can still continue a text
         end = end_of_turn_id(tokenizer)
-    except Mistake:
-        return set()
-    is_llama3 = end == tokenizer.special.get("<|eot_id|>", -1)  # whose other end leaves a message for a tool
-    return {i for i in (end, tokenizer.special.get("<|eom_id|>") if is_llama3 else None) if i is not None}
+        is_llama3 = end == tokenizer.special.get("<|eot_id|>", -1)  # whose other end leaves a message for a tool
+        return {i for i in (end, tokenizer.special.get("<|eom_id|>") if is_llama3 else None) if i is not None}
+    return set()
 
 
 def check_can_stop(tokenizer: Tokenizer) -> None:
     if end_of_turn_id(tokenizer) is None:
-        raise Mistake(
-            "the chat template closes an answer with no control token, so the model cannot learn to stop; set "
-            "data.chat_template to llama2, llama3, chatml, or a Jinja file with {{ eos_token }} after each answer"
-        )
-
-
-# Choosing a template.
+        raise Mistake(f"the chat template ends no answer with a token, so the model cannot learn to stop; {CHOOSE}")
 
 
 def template_of(tokenizer: Tokenizer) -> str:
-    """The Jinja source that lays out this tokenizer's chats, and that its exports carry."""
     is_llama3 = "tokenizer.model" in tokenizer.files and "<|eot_id|>" in tokenizer.special
     # Llama 2's markers are plain text, so they suit any model that has no format.
     return tokenizer.chat_template or format_template(tokenizer, "llama3" if is_llama3 else "llama2")
@@ -156,16 +125,11 @@ def template_of(tokenizer: Tokenizer) -> str:
 def choose_template(tokenizer: Tokenizer, choice: str, resumes: bool = False) -> None:
     """`choice` is the name of a format, or a Jinja file. A run that `resumes` keeps the template that it began with."""
     path = Path(choice).expanduser()
-    if choice in FORMATS:
-        template = format_template(tokenizer, choice)
-    elif path.is_file():
-        template = read_text(path)
-        if "messages" not in template or re.match(r'\s*\{\s*"', template):  # the second is a tokenizer_config.json
-            raise Mistake(f"data.chat_template: {choice} is not a Jinja template that lays out `messages`")
-    else:
-        raise Mistake(f"data.chat_template: {choice!r} is not one of {', '.join(FORMATS)}, nor a Jinja file")
+    own = read_text(path) if choice not in FORMATS and path.is_file() else ""
+    if choice not in FORMATS and ("messages" not in own or re.match(r'\s*\{\s*"', own)):  # a tokenizer_config.json
+        raise Mistake(f"{choice} is no format, and not a Jinja template that lays out `messages`; {CHOOSE}")
     tokenizer.declared_stop_ids |= tokenizer.stop_ids  # the model may still end a turn as it first learnt to
-    tokenizer.chat_template = template
+    tokenizer.chat_template = own or format_template(tokenizer, choice)
     del tokenizer.stop_ids
     if not resumes:
         check_can_stop(tokenizer)
@@ -174,7 +138,8 @@ def choose_template(tokenizer: Tokenizer, choice: str, resumes: bool = False) ->
 def format_template(tokenizer: Tokenizer, name: str) -> str:
     """One of the FORMATS for this tokenizer. Where it lacks the format's end-of-turn token, EOS closes a turn."""
     opening = "" if tokenizer.bos_id is None else tokenizer.names[tokenizer.bos_id]
-    closing = CLOSING_TOKENS[name] if CLOSING_TOKENS.get(name) in tokenizer.added else tokenizer.names[tokenizer.eos_id]
+    marker = {"llama3": "<|eot_id|>", "chatml": "<|im_end|>"}.get(name, "")
+    closing = marker if marker in tokenizer.added else tokenizer.names[tokenizer.eos_id]
     # As a JSON string, a name is a Jinja string too, whatever quotes it holds.
     opening, closing = (json.dumps(token, ensure_ascii=False) for token in (opening, closing))
     return f"{{%- set opening = {opening} %}}\n{{%- set closing = {closing} %}}{FORMATS[name]}"
