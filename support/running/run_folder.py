@@ -17,7 +17,7 @@ from torch.optim import Optimizer
 from config import Config
 from support.formats.export import adapter_files, export, export_adapter, model_files
 from support.formats.model_folders import check_same_code, open_adapter, open_weights
-from support.reading.datasets import drop_superseded, file_digests
+from support.reading.datasets import file_digests
 from support.reading.kinds import HEADER
 from support.running import checkpoint, metrics, resuming
 from support.running.config_text import as_toml, show
@@ -183,7 +183,6 @@ class RunFolder(ExitStack):
         if self.result.exists():
             checkpoint.set_aside(self.result, f"{self.result.name}_after_step_{self.step}")
         self._rewind_log()
-        drop_superseded(self.plan.train, self.plan.val)
 
     def _write(self, name: str, text: str) -> None:
         with writing(self.path / name):
