@@ -14,7 +14,7 @@ into memory, and holds some rows out for validation.
 
 import hashlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from functools import cached_property
@@ -42,20 +42,13 @@ class Corpus:
     report: Any = None  # what became of the files, for start-up to show
 
     def window(self, row: int) -> np.ndarray:
-        if row < len(self.ready_made):
-            return self.ready_made[row]
         start = (row - len(self.ready_made)) * self.seq_len
-        return np.asarray(self.stream[start : start + self.seq_len + 1])
+        return self.ready_made[row] if start < 0 else np.asarray(self.stream[start : start + self.seq_len + 1])
 
     def batch(self, rows: Rows) -> tuple[np.ndarray, np.ndarray]:
-        """Inputs and targets, each (len(rows), seq_len)."""
-        inputs, targets = _padding(len(rows), self.seq_len)
-        for i, row in enumerate(rows):
-            if row is not None:
-                window = self.window(row)
-                inputs[i, : len(window) - 1] = window[:-1]
-                targets[i, : len(window) - 1] = window[1:]  # each token's target is the next token
-        return inputs, targets
+        """Inputs and targets, each (len(rows), seq_len). Each token's target is the next token."""
+        windows = [np.empty(0) if row is None else self.window(row) for row in rows]
+        return _padded([(window[:-1], window[1:]) for window in windows], self.seq_len)
 
     def __len__(self) -> int:
         return math.ceil(self.token_count / self.seq_len)
@@ -67,36 +60,38 @@ class Corpus:
 
     def count(self, rows: Sequence[int]) -> tuple[int, int]:
         """The tokens that these rows feed to a model, and their targets. Only the very last window is short."""
-        tokens = len(rows) * self.seq_len
         padding = len(self) * self.seq_len - self.token_count
-        return tokens, tokens - padding * rows.count(len(self) - 1)
+        return len(rows) * self.seq_len, len(rows) * self.seq_len - padding * rows.count(len(self) - 1)
 
     def split(self, fraction: float) -> tuple["Corpus", "Corpus"]:
         """The data without its last `fraction`, and that fraction. No target is in both."""
         targets = max(0, len(self.stream) - 1)
         token = targets - math.ceil(targets * fraction)
         row = len(self.ready_made) - math.ceil(len(self.ready_made) * fraction)
-        first = replace(self, stream=self.stream[: token + 1], ready_made=self.ready_made[:row])
-        last = replace(self, stream=self.stream[token:], ready_made=self.ready_made[row:])
-        return first, last
+        return (
+            replace(self, stream=self.stream[: token + 1], ready_made=self.ready_made[:row]),
+            replace(self, stream=self.stream[token:], ready_made=self.ready_made[row:]),
+        )
 
 
-def _padding(rows: int, length: int) -> tuple[np.ndarray, np.ndarray]:
-    return np.zeros((rows, length), np.int64), np.full((rows, length), IGNORE, np.int64)
+def _padded(pairs: list[Any], least: int) -> tuple[np.ndarray, np.ndarray]:
+    """Each row's (inputs, targets) in two arrays, padded on the right to the longest."""
+    inputs = np.zeros((len(pairs), max([least, *(len(pair[0]) for pair in pairs)])), np.int64)
+    targets = np.full_like(inputs, IGNORE)
+    for i, (row_inputs, row_targets) in enumerate(pairs):
+        inputs[i, : len(row_inputs)] = row_inputs
+        targets[i, : len(row_targets)] = row_targets
+    return inputs, targets
 
 
 def load_corpus(
-    sources: Sequence[str],
-    tokenizer: Any,
-    seq_len: int,
-    text_field: str | None = "text",
-    cache_dir: str = "",
-    encoding: str = "",
+    sources: Sequence[str], tokenizer: Any, seq_len: int, text_field: str | None = "text", cache_dir: str = ""
 ) -> Corpus:
     """The text of some files, folders or globs, or with `text_field=None` their raw bytes. This needs support/."""
-    from support.reading.datasets import open_text
+    from support.reading.datasets import Reading, open_data
 
-    return open_text(sources, tokenizer, seq_len, text_field, cache_dir, encoding)
+    reading = Reading(text_field=text_field or "text", raw=text_field is None)
+    return open_data(sources, tokenizer, seq_len, reading, cache_dir)
 
 
 # The order of batches.
@@ -104,10 +99,10 @@ def load_corpus(
 
 def step_rows(data: "Data", step: int, batch_size: int, seed: int, shuffle: bool = True) -> list[int]:
     """The rows of a step, counting from 0. Picture all epochs in one endless line: a step takes the next stretch."""
-    places = range(step * batch_size, (step + 1) * batch_size)
+    start, stop = step * batch_size, (step + 1) * batch_size
     if isinstance(data, Mixture):
-        return data.rows_at(places, seed, shuffle)
-    return [row_at(place, len(data), str(seed), shuffle) for place in places]
+        return data.rows_at(start, stop, seed, shuffle)
+    return [row_at(place, len(data), str(seed), shuffle) for place in range(start, stop)]
 
 
 def row_at(place: int, size: int, key: str, shuffle: bool) -> int:
@@ -163,18 +158,11 @@ class Examples:
 
     def __getitem__(self, row: int) -> np.ndarray:
         """(2, length): an example's ids and its labels."""
-        start, end = self.spans[row]
-        return self.tokens[start:end].reshape(2, -1)
+        return self.tokens[slice(*self.spans[row])].reshape(2, -1)
 
     def batch(self, rows: Rows) -> tuple[np.ndarray, np.ndarray]:
-        """Inputs and targets, padded on the right to the longest."""
-        examples = {i: self[row] for i, row in enumerate(rows) if row is not None}
-        longest = max((len(ids) - 1 for ids, _ in examples.values()), default=2)
-        inputs, targets = _padding(len(rows), longest)
-        for i, (ids, labels) in examples.items():
-            inputs[i, : len(ids) - 1] = ids[:-1]
-            targets[i, : len(ids) - 1] = labels[1:]
-        return inputs, targets
+        examples = [np.empty((2, 0)) if row is None else self[row] for row in rows]
+        return _padded([(ids[:-1], labels[1:]) for ids, labels in examples], 2)
 
     @cached_property
     def token_count(self) -> int:
@@ -204,51 +192,39 @@ class Mixture:
     def __len__(self) -> int:
         return sum(map(len, self.parts.values()))
 
-    @property
+    @cached_property
     def shares(self) -> list[Fraction]:
         weights = [Fraction(str(weight)) for weight in self.weights]  # as typed, so that 0.1 0.3 is exactly 1 3
         return [weight / sum(weights) for weight in weights]
 
-    def rows_at(self, places: range, seed: int, shuffle: bool) -> list[int]:
+    def rows_at(self, start: int, stop: int, seed: int, shuffle: bool) -> list[int]:
         """Shares are kept by counting, and not by chance. Each part has a line of epochs of its own.
 
         Of the first n places, the first part has round(n · share). The others share what is left in the same way.
         """
-        rows = []
-        start, stop = places.start, places.stop  # among the parts that are left
-        share_left = Fraction(1)
+        rows: list[int] = []
         offset = 0
         for number, (part, share) in enumerate(zip(self.parts.values(), self.shares, strict=True)):
-            if share:
-                first, last = (math.floor(place * share / share_left + Fraction(1, 2)) for place in (start, stop))
-                rows += [offset + row_at(place, len(part), f"{seed} {number}", shuffle) for place in range(first, last)]
-                start -= first
-                stop -= last
-                share_left -= share
+            portion = share and share / sum(self.shares[number:])
+            first, last = (math.floor(place * portion + Fraction(1, 2)) for place in (start, stop))
+            rows += [offset + row_at(place, len(part), f"{seed} {number}", shuffle) for place in range(first, last)]
+            start, stop = start - first, stop - last  # among the parts that are left
             offset += len(part)
         return rows
 
-    def _by_part(self, rows: Rows) -> Iterator[tuple[Corpus | Examples, dict[int, int]]]:
-        """Each part, with {a position in `rows`: the part's own number for that row}."""
-        offset = 0
-        for part in self.parts.values():
-            own = {i: row - offset for i, row in enumerate(rows) if row is not None and 0 <= row - offset < len(part)}
-            if own:
-                yield part, own
-            offset += len(part)
+    def _locate(self, row: int | None) -> tuple[Corpus | Examples, Any]:
+        """A row's part, and that part's own number for it."""
+        parts = parts_of(self)
+        while row is not None and row >= len(parts[0]):
+            row -= len(parts.pop(0))
+        return parts[0], row
 
     def batch(self, rows: Rows) -> tuple[np.ndarray, np.ndarray]:
-        batches = [(list(own), *part.batch(list(own.values()))) for part, own in self._by_part(rows)]
-        if not batches:
-            return parts_of(self)[0].batch(rows)
-        inputs, targets = _padding(len(rows), max(part_inputs.shape[1] for _, part_inputs, _ in batches))
-        for positions, part_inputs, part_targets in batches:
-            inputs[positions, : part_inputs.shape[1]] = part_inputs
-            targets[positions, : part_targets.shape[1]] = part_targets
-        return inputs, targets
+        batches = [part.batch([row]) for part, row in map(self._locate, rows)]
+        return _padded([(inputs[0], targets[0]) for inputs, targets in batches], 1)
 
     def count(self, rows: Sequence[int]) -> tuple[int, int]:
-        counts = [part.count(list(own.values())) for part, own in self._by_part(rows)]
+        counts = [part.count([row]) for part, row in map(self._locate, rows)]
         return sum(tokens for tokens, _ in counts), sum(targets for _, targets in counts)
 
     @property

@@ -20,10 +20,9 @@ from pydoc_data.topics import topics
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
-from support.reading.cache import Request
-from support.reading.examples import load_examples
 from support.reading.hold_out import divide
-from support.reading.kinds import Reading
+from support.reading.kinds import Reading, Survey
+from support.reading.tokenizing import Request, load
 from tokenizer import load_tokenizer
 
 TOKENIZER = sys.argv[1] if sys.argv[1:] else "bytes"
@@ -37,11 +36,12 @@ def usage() -> tuple[float, float]:
 
 def start(path: Path, is_refused: bool) -> str:
     tokenizer = load_tokenizer(TOKENIZER)
-    request = Request([str(path)], [path], tokenizer, 512, Reading(), str(path.parent / "cache"), allow_lossy=False)
+    found = Survey("examples", [path], {}, set())
+    request = Request([str(path)], found, tokenizer, 512, Reading(), str(path.parent / "cache"), allow_lossy=False)
     started = time.perf_counter()
     cpu_before = usage()[0]
     with suppress(*[ValueError] if is_refused else []):
-        (train,), _ = divide([load_examples(request)], barred=[], fraction=None, least=1)
+        (train,), _ = divide([load(request)], barred=[], fraction=None, least=1, distinct=False)
         assert train.fingerprint and train.token_count and not is_refused
     cpu, peak = usage()
     return f"{time.perf_counter() - started:.2f} | {cpu - cpu_before:.2f} | {peak:.0f}"

@@ -155,7 +155,7 @@ def test_the_cache_is_reused_until_a_file_changes_or_it_is_damaged(tmp_path, mon
     cache, path = str(tmp_path / "cache"), tmp_path / "a.txt"
     fingerprint = load(tmp_path, "one", "a.txt", cache_dir=cache).fingerprint
     with monkeypatch.context() as patch:
-        patch.setattr("support.reading.corpus.read_documents", None)
+        patch.setattr("support.reading.tokenizing.read_documents", None)
         assert load_corpus([str(path)], BYTES, 9, cache_dir=cache).fingerprint == fingerprint
     before = path.stat()
     time.sleep(0.02)
@@ -209,8 +209,8 @@ def test_ranks_share_any_batch_in_equal_parts():
 
 
 def test_a_cache_that_cannot_be_mapped_is_an_error_and_not_a_loop(tmp_path, text_file, monkeypatch):
-    monkeypatch.setattr("numpy.memmap", lambda *_: open(tmp_path / "absent"))  # noqa: SIM115
-    with pytest.raises(OSError, match="cannot be mapped"):
+    monkeypatch.setattr("numpy.memmap", lambda *_, **__: open(tmp_path / "absent"))  # noqa: SIM115
+    with pytest.raises(OSError, match="data.cache_dir"):
         load_corpus([str(text_file)], load_tokenizer("bytes"), 8, cache_dir=tmp_path)
 
 

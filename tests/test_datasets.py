@@ -12,7 +12,7 @@ import pytest
 
 import config
 from data import IGNORE, has_examples
-from support.reading.datasets import drop_superseded, file_digests, load_data
+from support.reading.datasets import file_digests, load_data
 from support.reading.report import describe_data
 from support.running.messages import Mistake
 from tokenizer import load_tokenizer
@@ -74,12 +74,11 @@ def test_start_up_says_what_is_used_left_out_and_held_out(start):
     *_, said = start(files, "--data.train", "set")
     for part in (
         "210 rows in 2 files (more.jsonl, own.jsonl)",
-        "held out from the end of each file",
         "left out 2 files: ",
         "split, trained on only if it is named (test.jsonl)",
         "left out 3 rows: 3 with an empty prompt or answer",
         'not used: "id"',
-        "<|endoftext|> 10 times. That stays text, unless data.special_tokens",
+        "unless data.special_tokens names them: <|endoftext|> 10 times",
         "[INST] a0 [/INST]⟦ b <|endoftext|>⟧",
     ):
         assert part in said
@@ -93,7 +92,7 @@ def test_start_up_says_what_is_used_left_out_and_held_out(start):
         (["--data.weights", "0"], "not all 0"),
         (["--data.encoding", "base64"], "data.encoding must name"),
         (["--data.prompt_field", "promt", "--data.response_field", "completion"], "no rows have promt"),
-        (["--data.text_field", "body"], 'no rows have "body"'),
+        (["--data.text_field", "body"], "no rows have body"),
         (["--data.exclude", "*.jsonl"], r"every file is left out \(in data.exclude\)"),
         (["--data.val", "a.jsonl"], "a.jsonl: all of this is in data.val"),
         (["--data.val", "copy.jsonl"], "a.jsonl: all of this is in data.val"),
@@ -143,7 +142,7 @@ def test_many_small_texts_take_turns_and_none_vanishes(start):
     train, val, _ = start({f"set/{i}.txt": text for i, text in enumerate(texts)}, "--data.train", "set")
     assert numbers(train) == list(range(150))
     assert Counter(text_of(train) + text_of(val)) == Counter("|".join(texts) + "|")
-    assert 0.045 < val.token_count / (train.token_count + val.token_count) <= 0.051
+    assert 0 <= val.token_count - 0.05 * (train.token_count + val.token_count) < 40  # to within one window
 
 
 @pytest.mark.parametrize(("rows", "held"), [(100, 0), (102, 2), (120, 6)])
@@ -205,7 +204,7 @@ def test_a_copy_of_a_file_or_a_file_of_all_text_does_not_bring_it_into_training(
     train, val, _ = load({"set/all": a + b + a[::-1], "held": b}, "--data.train=set", f"--data.val=held.{suffix}")
     assert b[1:] in val and b[5:25] not in train and b[-25:-5] not in train and a[1:-1] in train
     train, val, said = load({"set/part": a}, "--data.train=set")
-    assert not val and f"all.{suffix} repeats part.{suffix}" in said
+    assert not val and "one text repeats another" in said
 
 
 @pytest.mark.parametrize("more", [[], ["--data.exclude", "held*"]])
@@ -309,19 +308,18 @@ def test_a_private_run_refuses_to_validate_on_private_rows(start):
 
 
 @pytest.mark.parametrize("content", [chat(9), "text " * 99], ids=["examples", "text"])
-def test_superseded_tokens_stay_until_a_run_has_accepted_the_new_ones_and_none_uses_them(start, tmp_path, content):
+def test_superseded_tokens_are_deleted_unless_a_run_uses_them(start, tmp_path, content):
     running = start({"set/0": content}, "--data.train", "set")[0]
     before = file_digests(running)
+    (used,) = tmp_path.glob("cache/*/")
     for number in (1, 2):
-        train, val, _ = start({f"set/{number}": content}, "--data.train", "set")
-    assert len(list(tmp_path.glob("cache/*/"))) == 3
-    drop_superseded(train, val)
-    assert {path.name for path in tmp_path.glob("cache/*/")} == {Path(d.report.cache).name for d in (running, train)}
+        start({f"set/{number}": content}, "--data.train", "set")
+        assert used.exists() and len(list(tmp_path.glob("cache/*/"))) == 2
     del running
-    drop_superseded(train, val)
-    assert len(list(tmp_path.glob("cache/*/"))) == 1
+    train = start({"set/3": content}, "--data.train", "set")[0]
+    assert not used.exists() and len(list(tmp_path.glob("cache/*/"))) == 1
     changed = {name for name, digest in file_digests(train).items() if before.get(name) != digest}
-    assert changed == {str(tmp_path / "set" / name) for name in "12"}
+    assert changed == {str(tmp_path / "set" / name) for name in "123"}
 
 
 def test_a_cache_that_cannot_be_written_is_still_read(start, monkeypatch):
@@ -329,7 +327,7 @@ def test_a_cache_that_cannot_be_written_is_still_read(start, monkeypatch):
         raise PermissionError(13, "Permission denied")
 
     first = start({"a.jsonl": chat(9), "b.jsonl": chat(8)}, "--data.train", "a.jsonl")[0]
-    monkeypatch.setattr("support.reading.cache.FileLock", refuse)
+    monkeypatch.setattr("support.reading.token_store.FileLock", refuse)
     assert start({}, "--data.train", "a.jsonl")[0].fingerprint == first.fingerprint
     with pytest.raises(OSError, match="data.cache_dir"):
         start({}, "--data.train", "b.jsonl")

@@ -116,7 +116,7 @@ def test_what_is_cut_or_has_no_targets_is_counted(tmp_path):
         ("a.jsonl", jsonl([{"messages": [{"content": "secret"}]}]), "a.jsonl:1: .*turn 1 needs a role"),
         ("a.jsonl", jsonl([{"prompt": {"a": "secret"}, "completion": "b"}]), 'a.jsonl:1: "prompt" must be text'),
         ("a.jsonl", jsonl([{"input_ids": [1, 2], "labels": [1]}]), "a.jsonl:1: .*one length"),
-        ("a.jsonl", jsonl([{"input_ids": [1, 257], "labels": [1, 2]}]), "a.jsonl:1: ids must be"),
+        ("a.jsonl", jsonl([{"input_ids": [1, 257], "labels": [1, 2]}]), "a.jsonl:1: token id 257"),
         ("a.jsonl", jsonl([{"input_ids": [1, 2], "labels": [1, IGNORE]}]), "no example has an answer"),
         ("a.csv", 'prompt,completion\n"a\nb",c\nd,secret,f\n', "a.csv:4: .*more cells"),
         ("a.csv", 'prompt,completion\n"secret,c\n', "a.csv:2: .*not valid CSV"),
@@ -165,8 +165,8 @@ def test_examples_of_any_length_and_number_share_one_compiled_block(tmp_path, mo
 
 @pytest.mark.parametrize("in_processes", [False, True])
 def test_examples_are_tokenized_once_and_keep_the_fingerprints_of_stored_runs(tmp_path, monkeypatch, in_processes):
-    monkeypatch.setattr("support.reading.examples.BLOCK", 200)
-    monkeypatch.setattr("support.reading.examples.PROCESSES_PAY_FROM", 0 if in_processes else 10**9)
+    monkeypatch.setattr("support.reading.tokenizing.BLOCK", 200)
+    monkeypatch.setattr("support.reading.tokenizing.PROCESSES_PAY_FROM", 0 if in_processes else 10**9)
     pairs = [(f"q{i}", "a" * (1 + i % 5)) for i in range(40)]
     (tmp_path / "rows.jsonl").write_text(jsonl({"prompt": prompt, "completion": answer} for prompt, answer in pairs))
     rows = [expected(*pair) for pair in pairs]
@@ -178,7 +178,7 @@ def test_examples_are_tokenized_once_and_keep_the_fingerprints_of_stored_runs(tm
             content = b"".join(np.array(row, np.int32).tobytes() for row in wanted)
             assert as_lists(part) == wanted and part.fingerprint == hashlib.sha256(content).hexdigest()[:32]
             assert part.token_count == sum(len(ids) - 1 for ids, _ in wanted)
-        monkeypatch.setattr("support.reading.examples.interpret", None)  # the second start tokenizes nothing
+        monkeypatch.setattr("support.reading.tokenizing.interpret", None)  # the second start tokenizes nothing
 
 
 def test_the_cache_tells_lengths_fields_and_templates_apart(tmp_path, smollm):
@@ -205,7 +205,7 @@ def test_a_truncated_example_keeps_only_what_it_uses(tmp_path):
 
 
 def test_a_bad_row_that_a_worker_finds_is_a_users_mistake(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr("support.reading.examples.PROCESSES_PAY_FROM", 0)
+    monkeypatch.setattr("support.reading.tokenizing.PROCESSES_PAY_FROM", 0)
     with pytest.raises(SystemExit), clear_errors():
         load(tmp_path, jsonl([{"prompt": "a", "completion": "b"}, {"prompt": "a", "completion": "\ud83d"}]))
     assert "rows.jsonl:2: " in capsys.readouterr().err

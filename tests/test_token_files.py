@@ -47,7 +47,8 @@ def test_shards_join_end_to_end_unchanged_and_are_not_copied(tmp_path, shards, k
     batches = [part.batch(range(len(part))) for part in load(tmp_path, token_dtype).split(0.3)]
     assert [i for inputs, targets in batches for i in inputs[targets != IGNORE]] == IDS[:-1].tolist()
     assert [i for _, targets in batches for i in targets[targets != IGNORE]] == IDS[1:].tolist()
-    assert sorted(path.name for path in tmp_path.glob("cache/*/*")) == ["documents.index", "meta.json"]
+    assert sorted(path.name for path in tmp_path.glob("cache/*/*")) == ["documents", "documents.index", "meta.json"]
+    assert not next(tmp_path.glob("cache/*/documents")).read_bytes()
 
 
 def test_large_ids_survive_and_the_fingerprint_follows_the_ids(tmp_path, llama3_file):
@@ -68,7 +69,7 @@ def test_large_ids_survive_and_the_fingerprint_follows_the_ids(tmp_path, llama3_
         (llmc(IDS)[:-2], None, "cut short"),
         (llmc(IDS)[:20], None, "cut short"),
         (llmc(IDS) + b"\0\0", None, "longer than its header says"),
-        (llmc(IDS, version=2), None, "version 2"),
+        (llmc(IDS, version=2), None, "unknown"),
         (b"\1\0\2", "uint16", "cut short"),
         (IDS.astype("<u4").tobytes(), "uint16", "these are uint32"),
         (b"\x93NUMPY\1\0", None, "damaged"),
@@ -88,10 +89,8 @@ def test_other_arrays_are_refused(tmp_path, shards, array):
         load(tmp_path)
 
 
-@pytest.mark.parametrize("most_open", [0, 512])
 @pytest.mark.parametrize("ids", [IDS[::-1], IDS[:9]], ids=["other-ids", "shorter"])
-def test_a_shard_that_is_written_again_under_a_run_is_named(tmp_path, shards, monkeypatch, ids, most_open):
-    monkeypatch.setattr("support.reading.token_files.MOST_OPEN", most_open)
+def test_a_shard_that_is_written_again_under_a_run_is_named(tmp_path, shards, ids):
     (shards / "a.bin").write_bytes(llmc(IDS))
     os.utime(shards / "a.bin", (0, 0))
     corpus = load(tmp_path)
@@ -102,9 +101,9 @@ def test_a_shard_that_is_written_again_under_a_run_is_named(tmp_path, shards, mo
     assert (corpus.batch([None])[1] == IGNORE).all()
 
 
-def test_a_run_keeps_a_shard_that_is_deleted_and_made_anew(tmp_path, shards):
+def test_a_shard_that_vanishes_under_a_run_is_named(tmp_path, shards):
     (shards / "a.bin").write_bytes(llmc(IDS))
     corpus = load(tmp_path)
     (shards / "a.bin").unlink()
-    (shards / "a.bin").write_bytes(llmc(IDS[::-1]))
-    assert corpus.batch([3])[0].tolist() == [IDS[21:28].tolist()]
+    with pytest.raises(Mistake, match="a.bin has changed or gone"):
+        corpus.batch([3])
