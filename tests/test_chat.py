@@ -296,15 +296,15 @@ def test_threads_get_their_own_conversations():
 def test_a_long_chat_has_the_mask_of_transformers(tmp_path, name):
     folder = make_folder("byte_level", tmp_path, chat_template=TEMPLATES[name])
     rng = random.Random(name)
-    roles = ["system"] * rng.randint(0, 1) + ["user", "assistant"] * 40
+    roles = ["system"] * rng.randint(0, 1) + ["user", "assistant"] * 128
     messages = [{"role": role, "content": "".join(rng.choices(WORDS, k=3))} for role in roles]
     expected = their_chat(in_transformers(folder), messages, return_assistant_tokens_mask=True)
     assert load_tokenizer(folder).encode_chat(messages) == (expected["input_ids"], expected["assistant_masks"])
 
 
-def test_a_chat_of_thousands_of_turns_is_refused():
-    with pytest.raises(Refused, match="1 to 1000"):
-        load_tokenizer("bytes").encode_chat([QUESTION, ANSWER] * 3000)
+def test_a_chat_of_thousands_of_turns_is_laid_out():
+    messages = [QUESTION, ANSWER, QUESTION, ANSWER | {"weight": 0}] * 1500
+    assert spoken_text(load_tokenizer("bytes"), messages) == " The cat. <|endoftext|>" * 1500
 
 
 def test_a_long_chat_may_have_answers_in_a_row_where_only_the_last_ones_think():

@@ -16,6 +16,7 @@ import json
 import re
 from contextlib import suppress
 from functools import lru_cache
+from itertools import accumulate, chain
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +25,6 @@ from support.reading.files import read_text
 from support.running.messages import Mistake, as_mistake
 from tokenizer import Message, Tokenizer, any_of
 
-MOST_TURNS = 1000  # the template is rendered three times for each answer, which takes quadratic time
 CHOOSE = "set data.chat_template to llama2, llama3, chatml, or a Jinja file with {{ eos_token }} after each answer"
 
 
@@ -36,7 +36,8 @@ def encode_chat(tokenizer: Tokenizer, messages: list[Message]) -> tuple[list[int
     text, answers = _lay_out(tokenizer, messages)
     parts = tokenizer.split(text, tokenizer.special)  # (position, a token's id or the text between)
     encoded = [_encode(tokenizer, part, position > 0) for position, part in parts]
-    ids: list[int] = sum(encoded, [])
+    ids: list[int] = list(chain.from_iterable(encoded))
+    firsts = [0, *accumulate(map(len, encoded))]  # the number of each part's first id
 
     def tokens_before(place: int) -> int:
         """A token that lies across `place`, such as a space joined to the first word of an answer, comes after it."""
@@ -45,7 +46,7 @@ def encode_chat(tokenizer: Tokenizer, messages: list[Message]) -> tuple[list[int
             return 0
         position, part = parts[index]
         alone = _encode(tokenizer, part[: place - position] if isinstance(part, str) else part, position > 0)
-        return sum(map(len, encoded[:index])) + shared_start(alone, encoded[index])
+        return firsts[index] + shared_start(alone, encoded[index])
 
     spoken = [False] * len(ids)
     for start, end, turn_end in answers:
@@ -63,8 +64,8 @@ def _encode(tokenizer: Tokenizer, part: str | int, is_later: bool) -> list[int]:
 
 def _lay_out(tokenizer: Tokenizer, messages: list[Message]) -> Layout:
     are_text = (isinstance(m, dict) and m.get("role") and isinstance(m.get("content"), str) for m in messages)
-    if not 0 < len(messages) <= MOST_TURNS or not all(are_text) or any(m.get("tool_calls") for m in messages):
-        raise Refused(f'give a list of messages, 1 to {MOST_TURNS}, with a "role", text as "content" and no tool calls')
+    if not messages or not all(are_text) or any(m.get("tool_calls") for m in messages):
+        raise Refused('give a list of messages, each with a "role", text as "content" and no tool calls')
     source = template_of(tokenizer)
     is_ours = any(source == format_template(tokenizer, name) for name in FORMATS if source.endswith(FORMATS[name]))
     forbidden = any_of(tuple(name for name in tokenizer.special if name not in tokenizer.allowed))

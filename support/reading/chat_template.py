@@ -8,11 +8,11 @@ A ValueError refuses one conversation. A RuntimeError says that the template is 
 
 import json
 import os
-import pickle
 import re
 import resource
 import signal
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 from datetime import datetime
 from functools import lru_cache, partial
@@ -22,6 +22,7 @@ from typing import Any, NoReturn
 from jinja2 import Template, TemplateSyntaxError, ext, sandbox
 
 SECONDS = 3  # of CPU time for one conversation, and one more for every ten turns
+LONG_CHAT = 128  # turns
 UNSAFE = f"the chat template leaves its sandbox, takes over {SECONDS} s or 1 GB, or writes over ten times a chat's size"
 # Halves of surrogate pairs are not characters, so no text holds them.
 BREAK = "\ud800"  # put inside a control token's name in a message, until the template's own tokens have been found
@@ -30,45 +31,67 @@ HOLE = "\ud801"  # put in place of an answer, to see what the template writes ar
 Messages = list[dict[str, Any]]  # an answer with "weight": 0 is context, and not spoken
 Layout = tuple[str, list[tuple[int, int, int]]]  # the text, and where each answer starts, ends, and its turn ends
 
+Render = Callable[[Messages], str]
+
 
 def lay_out(source: str, roles: dict[str, str], messages: Messages) -> Layout:
+    render = partial(_render, source, roles)
+    text = render(messages)
+    spoken = [turn for turn, m in enumerate(messages) if m["role"] == "assistant" and m.get("weight") != 0]
+    answers = _find_nearby(render, messages, spoken, text) if len(messages) > LONG_CHAT else []
+    return text, answers or [_find_answer(render, messages, turn, text) for turn in spoken]
+
+
+def _find_answer(render: Render, messages: Messages, turn: int, text: str) -> tuple[int, int, int]:
     """A template is a program, so we ask it where an answer lies, by rendering variants of the chat."""
 
-    def render(turns: Messages) -> str:
-        is_open = turns[-1]["role"] != "assistant"
-        try:
-            return _compile(source).render(roles, messages=turns, add_generation_prompt=is_open)
-        except (sandbox.SecurityError, MemoryError, OverflowError, RecursionError):
-            raise RuntimeError(UNSAFE) from None
-        except (TemplateSyntaxError, SyntaxError) as error:
-            raise RuntimeError(f"line {error.lineno} of the chat template is not valid Jinja ({error})") from None
-        except Exception as error:  # a template can fail in any way that Python can
-            raise ValueError(f"the chat template refuses this conversation: {str(error)!r:.200}") from None
-
-    def around(turn: int, later: Messages) -> list[str]:
-        """All that the template writes before an answer, and all that it writes after. Its reasoning is part of it."""
+    def around(later: Messages) -> list[str]:  # all that is written before the answer and its reasoning, and after
         hollow = {key: value for key, value in messages[turn].items() if not re.search("reason|think|thought", key)}
         shown = render([*messages[:turn], hollow | {"content": HOLE}, *later])
         if HOLE not in shown:
             raise ValueError("the chat template leaves an answer out")
         return shown.rsplit(HOLE, 1)
 
-    text = render(messages)
-    answers = []
-    for turn in (turn for turn, m in enumerate(messages) if m["role"] == "assistant" and m.get("weight") != 0):
-        before, after = around(turn, messages[turn + 1 :])
-        end = len(text) - shared_start(text[::-1], after[::-1])
-        closing = after if turn == len(messages) - 1 else around(turn, [])[1]
-        prompt = ""
-        with suppress(ValueError):
-            prompt = render(messages[:turn]) if turn else ""
-        # Some templates write a turn differently once it is answered, so the prompt is not the start of the text.
-        follows_prompt = prompt and text.startswith(prompt) and messages[turn - 1]["role"] != "assistant"
-        said = (m["content"].strip() for m in messages[:turn] if m["role"] != "assistant")
-        if not follows_prompt and any(words in prompt and words not in text for words in said):
-            raise ValueError("the chat template drops a system message or a question later on; set data.chat_template")
-        answers.append((len(prompt) if follows_prompt else shared_start(text, before), end, end + len(closing)))
-    return text, answers
+    before, after = around(messages[turn + 1 :])
+    end = len(text) - shared_start(text[::-1], after[::-1])
+    closing = after if turn == len(messages) - 1 else around([])[1]
+    prompt = ""
+    with suppress(ValueError):
+        prompt = render(messages[:turn]) if turn else ""
+    # Some templates write a turn differently once it is answered, so the prompt is not the start of the text.
+    follows_prompt = prompt and text.startswith(prompt) and messages[turn - 1]["role"] != "assistant"
+    said = (m["content"].strip() for m in messages[:turn] if m["role"] != "assistant")
+    if not follows_prompt and any(words in prompt and words not in text for words in said):
+        raise ValueError("the chat template drops a system message or a question later on; set data.chat_template")
+    return len(prompt) if follows_prompt else shared_start(text, before), end, end + len(closing)
+
+
+def _find_nearby(render: Render, messages: Messages, spoken: list[int], text: str) -> list[tuple[int, int, int]]:
+    """The same without quadratic time: render only the first turns, those from the answer before, and a question."""
+    answers: list[tuple[int, int, int]] = []
+    for previous, turn in zip([0, *spoken], spoken, strict=False):
+        skipped = max(0, previous - 5) // 2 * 2  # an even number, so that the roles still take turns
+        question = next(([m] for m in messages[turn + 1 :] if m["role"] == "user"), messages[turn + 1 : turn + 2])
+        near = messages[: min(3, turn + 1)] + messages[3 + skipped : turn + 1] + question
+        shown = render(near)
+        shift = answers[-1][1] - _find_answer(render, near, previous - skipped, shown)[1] if skipped else 0
+        start, end, turn_end = _find_answer(render, near, turn - skipped, shown)
+        if text[start + shift : end + shift] != shown[start:end]:  # the template numbers its turns
+            return []
+        answers.append((start + shift, end + shift, turn_end + shift))
+    return answers
+
+
+def _render(source: str, roles: dict[str, str], messages: Messages) -> str:
+    is_open = messages[-1]["role"] != "assistant"
+    try:
+        return _compile(source).render(roles, messages=messages, add_generation_prompt=is_open)
+    except (sandbox.SecurityError, MemoryError, OverflowError, RecursionError):
+        raise RuntimeError(UNSAFE) from None
+    except (TemplateSyntaxError, SyntaxError) as error:
+        raise RuntimeError(f"line {error.lineno} of the chat template is not valid Jinja ({error})") from None
+    except Exception as error:  # a template can fail in any way that Python can
+        raise ValueError(f"the chat template refuses this conversation: {str(error)!r:.200}") from None
 
 
 def shared_start(a: str | list[int], b: str | list[int]) -> int:
@@ -97,7 +120,7 @@ def _raise_exception(message: str) -> NoReturn:
     raise ValueError(message)
 
 
-# The process of its own. It answers each request with a layout or an error, and ends when its stdin closes.
+# The process of its own. It answers each line of JSON with a layout or an error, and ends when its stdin closes.
 
 _idle: dict[int, list[Popen]] = {}  # by the process that started them, since a fork must not share one
 
@@ -105,28 +128,28 @@ _idle: dict[int, list[Popen]] = {}  # by the process that started them, since a 
 def lay_out_apart(source: str, roles: dict[str, str], messages: Messages) -> Layout:
     idle = _idle.setdefault(os.getpid(), [])
     options: Any = {"stdin": PIPE, "stdout": PIPE, "stderr": DEVNULL, "start_new_session": True}  # deaf to Ctrl-C
-    worker: Any = idle.pop() if idle else Popen([sys.executable, "-P", __file__], **options)
+    worker: Any = idle.pop() if idle else Popen([sys.executable, "-P", __file__], **options, text=True)
     try:
-        pickle.dump((source, roles, messages), worker.stdin)
-        worker.stdin.flush()
-        reply = pickle.load(worker.stdout)
-    except (EOFError, BrokenPipeError, pickle.UnpicklingError):  # it met a limit
+        print(json.dumps([source, roles, messages]), file=worker.stdin, flush=True)
+        reply = json.loads(worker.stdout.readline())
+    except (BrokenPipeError, ValueError):  # it met a limit
         raise RuntimeError(UNSAFE) from None
     idle.append(worker)
-    if isinstance(reply, Exception):
-        raise reply
+    if isinstance(reply, dict):
+        raise (ValueError if reply["is_refusal"] else RuntimeError)(reply["error"])
     return reply
 
 
 if __name__ == "__main__":
     with suppress(ValueError):  # a lower limit is in force already
         resource.setrlimit(resource.RLIMIT_AS, (2**30, 2**30))
-    while request := pickle.load(sys.stdin.buffer):
+    for line in sys.stdin:
+        request = json.loads(line)
         signal.setitimer(signal.ITIMER_PROF, SECONDS + len(request[-1]) / 10)  # its signal ends this process
         try:
-            layout = lay_out(*request)
-            reply: Any = layout if len(layout[0]) < 10 * len(str(request)) + 100_000 else RuntimeError(UNSAFE)
+            reply: Any = lay_out(*request)
+            if len(reply[0]) > 10 * len(line) + 100_000:
+                raise RuntimeError(UNSAFE)
         except (ValueError, RuntimeError) as error:
-            reply = error
-        pickle.dump(reply, sys.stdout.buffer)
-        sys.stdout.buffer.flush()
+            reply = {"error": str(error), "is_refusal": isinstance(error, ValueError)}
+        print(json.dumps(reply), flush=True)
