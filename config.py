@@ -1,4 +1,4 @@
-"""A run's settings: every key with its default and its meaning, and `parse`, which reads a file and the flags.
+"""A run's settings: every key with its default and its meaning, and then how a file and the flags are read.
 
     config = parse(["--config", "tiny", "--optim.lr", "3e-3"])
 
@@ -6,24 +6,30 @@ A default of None is shown and typed as `auto`. The key's text then says, after 
 """
 
 import argparse
+import difflib
+import json
 import math
 import os
 import re
+import tomllib
 from collections.abc import Iterable
+from contextlib import suppress
 from copy import copy
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import Field, asdict, dataclass, field, fields
 from pathlib import Path
-from typing import Any, get_type_hints
+from types import NoneType, UnionType
+from typing import Any, get_args, get_origin, get_type_hints
 
 from model import PRESETS, LlamaConfig, MegabyteConfig, RopeScaling
 from quant import MODES
-from support.running.config_text import checked, explain, nearest, read_config, show
+from support.reading.files import decode_text
+from support.reading.kinds import HEADER
 from support.running.messages import Mistake, command, say
 
 SHIPPED = Path(__file__).parent / "configs"
 OPTIMIZERS = ("adamw", "adamw8bit", "sophia", "muon", "bnb_adamw8bit", "bnb_paged_adamw")
 PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
-DTYPE_NAMES = ("auto", "fp32", "mixed", "bf16")
+PRECISIONS = ("auto", "fp32", "mixed", "bf16")
 ROPE_PREFIX = "rope_scaling_"  # of the keys for the fields of RopeScaling
 
 
@@ -102,7 +108,7 @@ class TrainSettings:
     seed: int = key(0, "for the weights, the order of the data and all other random bits")
     output_init: float = key(0.1, "scales the first weights of each block's output and down projections")
     device: str = key("auto", "where to train", ("auto", "cpu", "cuda", "mps"))
-    dtype: str = key("auto", "mixed is bf16 compute on fp32 weights, and is auto where bf16 is fast", DTYPE_NAMES)
+    dtype: str = key("auto", "mixed is bf16 compute on fp32 weights, and is auto where bf16 is fast", PRECISIONS)
     compile: bool | None = key(None, "torch.compile each block; on CUDA, and on a CPU for runs long enough to gain")
     activation_checkpointing: bool = key(False, "recompute each block in backward, to save memory")
     shard_size: int = key(0, "ranks that share one copy of the model, such as those of a node; 0 is all")
@@ -199,8 +205,7 @@ class Config:
 
     @property
     def seq_len(self) -> int:
-        """data.seq_len, or its usual value until the data has been read."""
-        return self.data.seq_len or 256
+        return self.data.seq_len or 256  # until the data has been read
 
     def is_sharded(self, ranks: int) -> bool:
         """Whether FSDP runs. Clipping needs each example's whole gradient, so a private run keeps plain replicas."""
@@ -237,47 +242,51 @@ RIVALS = [
     {"model.init", "model.preset"},
     {"privacy.epsilon", "privacy.noise_multiplier"},
 ]
+VERSION = 1  # of the file's format
+MAX_BYTES = 8 * 2**20  # room for a list of 100,000 files
+# tomllib needs memory by the square of a dotted key's parts, so one of over 32 is refused before it is parsed.
+TOO_DEEP = r"""(?m)(?:^|[\[{,])(?:[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+\.){32}"""
+IN_WORDS = {"list": "a list", "bool": "true or false", "float": "a number", "int": "a whole number", "str": "one text"}
 
 
 def parse(arguments: list[str]) -> Config:
     """The defaults, changed by the file after --config, changed by each --section.key VALUE."""
-    file, flags = _read_flags(arguments)
+    file, typed = _read_flags(arguments)
     in_file = _read_file(file) if file else {}
-    typed = {name: checked(KEYS, name, words, "command line", is_typed=True) for name, words in flags.items()}
     replaced = {rival for rivals in RIVALS if any(map(typed.get, rivals)) for rival in rivals}
     if typed.get("model.init", in_file.get("model.init")) != in_file.get("model.init"):
         replaced.add("model.revision")  # the file's belongs to the file's model
 
     config = Config()
-    for name in in_file.keys() - replaced:
-        config.set(name, in_file[name])
-    for name, value in typed.items():
+    for name, value in ({name: in_file[name] for name in in_file.keys() - replaced} | typed).items():
         config.set(name, value)
     names = [Path(file).name.removesuffix(".toml") or "run"]
-    names += [re.sub(r"[^\w-]+", "", Path(source).name.split(".")[0]) for source in flags.get("data.train", [])[:1]]
+    names += [re.sub(r"[^\w-]+", "", Path(source).name.split(".")[0]) for source in typed.get("data.train", [])[:1]]
     config.train.out_dir = config.train.out_dir or f"runs/{'-'.join(filter(None, names))}"
     return config
 
 
-def _read_flags(arguments: list[str]) -> tuple[str, dict[str, list[str]]]:
-    """The name after --config, and the words after each key."""
-    shipped = ", ".join(sorted(path.stem for path in SHIPPED.glob("*.toml")))
+def _read_flags(arguments: list[str]) -> tuple[str, dict[str, Any]]:
+    """The name after --config, and each key that was typed, with its value."""
     usage = f"{command('train')} --config FILE.toml [--section.key VALUE ...]"
     parser = argparse.ArgumentParser(usage=usage, allow_abbrev=False)
-    parser.add_argument("--config", default="", metavar="FILE", help=f"a TOML file, or one of {shipped}")
+    parser.add_argument("--config", default="", metavar="FILE", help="a TOML file, or the name of one in configs/")
     for name, default in Config().flat().items():
         text = f"{explain(KEYS[name])} [{show(default)}]".replace("%", "%%")
         parser.add_argument(f"--{name}", action="append", nargs="*", metavar="VALUE", help=text)
     arguments = [re.sub(r"(?<=^--)[\w.-]+", lambda flag: flag[0].replace("-", "_"), word) for word in arguments]
     parsed, unknown = parser.parse_known_args(arguments or ["--help"])
     if unknown:
-        name = unknown[0].removeprefix("--").partition("=")[0][:80]
-        raise Mistake(f"command line: there is no key {name}{nearest(name, KEYS) or '; --help lists them'}")
-    flags = {name: uses for name, uses in vars(parsed).items() if uses and name in KEYS}
-    for name, uses in flags.items():
-        if uses[1:] and "list[str]" in str(KEYS[name].type):
-            say(f"note: --{name} is typed twice, so {' '.join(uses[0])} is left out; one flag takes several")
-    return parsed.config, {name: uses[-1] for name, uses in flags.items()}
+        raise _no_such_key(unknown[0].removeprefix("--").partition("=")[0], "command line")
+    typed = {}
+    for name in filter(vars(parsed).get, KEYS):
+        *earlier, words = vars(parsed)[name]
+        if not words:
+            raise Mistake(f"--{name} needs one value")
+        if earlier and "list[str]" in str(KEYS[name].type):
+            say(f"note: --{name} is typed twice, so {' '.join(earlier[0])} is left out; one flag takes several")
+        typed[name] = _checked(name, words if words[1:] else words[0], "command line", is_typed=True)
+    return parsed.config, typed
 
 
 def _read_file(file: str) -> dict[str, Any]:
@@ -285,15 +294,118 @@ def _read_file(file: str) -> dict[str, Any]:
     if not path.is_file():
         path = next((shipped for shipped in SHIPPED.glob("*.toml") if file in (shipped.name, shipped.stem)), path)
     if not path.exists():
-        known = [*map(str, path.parent.glob("*.toml")), *(shipped.stem for shipped in SHIPPED.glob("*.toml"))]
-        raise Mistake(f"{path}: no such config{nearest(file, known, is_key=False)}")
+        raise Mistake(f"{path}: no such config{_nearest(file, [shipped.stem for shipped in SHIPPED.glob('*.toml')])}")
+    given = _read_toml(path)
+    chosen = {name for name in given if name.startswith("auto.") or given.get(f"auto.{name}") == given[name]}
+    settings = {name: _checked(name, value, path) for name, value in given.items() if name not in chosen}
 
-    def found(source: str) -> str:
-        """A config may bring its data, in a file beside it."""
+    def found(source: str) -> str:  # a config may bring its data, in a file beside it
         is_beside = not os.path.exists(source) and os.path.isfile(path.parent / source)
         return str(path.parent / source) if is_beside else source
 
-    settings = {name: checked(KEYS, name, value, path) for name, value in read_config(path).items()}
     for name in ("data.train", "data.val"):
         settings[name] = [found(source) for source in settings.get(name, [])]
     return settings | {"data.chat_template": found(settings.get("data.chat_template", ""))}
+
+
+def _read_toml(path: Path) -> dict[str, Any]:
+    with path.open("rb") as file:
+        content = file.read(MAX_BYTES + 1)
+    if len(content) > MAX_BYTES:
+        raise Mistake(f"{path} is over {MAX_BYTES // 2**20} MB, the limit for a config; is it a data file?")
+    text = decode_text(content, path)
+    if re.search(TOO_DEEP, text):
+        raise Mistake(f"{path}: a key nests over 32 levels deep, which is the limit; ours are section.key")
+    try:
+        document = tomllib.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise Mistake(f"{path} is not valid TOML: {error}") from None
+    if document.pop("version", VERSION) not in range(1, VERSION + 1):
+        raise Mistake(f"{path}: this flatllama reads configs up to version {VERSION}; upgrade it")
+    settings = {}
+    for table, keys in document.items():
+        settings |= {f"{table}.{name}": keys[name] for name in keys} if isinstance(keys, dict) else {table: keys}
+    if text.startswith(HEADER) and path.name == "config.toml":  # a run's own, wherever that has been copied or moved
+        settings["train.out_dir"] = str(path.parent)
+    return settings
+
+
+def as_toml(settings: dict[str, Any], on_auto: Iterable[str]) -> str:
+    """A run's config.toml. It repeats what `auto` chose in a last table, so that a branch can choose anew."""
+    lines = [HEADER, f"version = {VERSION}"]
+    for section in vars(Config()):
+        names = [name for name in settings if name.startswith(f"{section}.") and settings[name] is not None]
+        lines += [f"\n[{section}]", *(f"{KEYS[name].name} = {show(settings[name])}" for name in names)]
+    lines += ["\n[auto]", "# These were chosen, and not typed. Change a value above, and it counts as typed."]
+    lines += [f'"{name}" = {show(settings[name])}' for name in on_auto if settings[name] is not None]
+    return "\n".join(lines) + "\n"
+
+
+def show(value: Any) -> str:
+    return "auto" if value is None else json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")
+
+
+def explain(key: Field) -> str:
+    return key.metadata["help"] + (f" ({', '.join(key.metadata['choices'])})" if key.metadata["choices"] else "")
+
+
+def _nearest(word: str, known: Iterable[str]) -> str:
+    return "".join(f"; did you mean {match}?" for match in difflib.get_close_matches(word, known, n=1, cutoff=0.5))
+
+
+def _no_such_key(name: str, where: object) -> Mistake:
+    elsewhere = [f"; did you mean {other}?" for other, key in KEYS.items() if key.name == name.rpartition(".")[2]]
+    advice = elsewhere[0] if len(elsewhere) == 1 else _nearest(name[:80], KEYS)
+    return Mistake(f"{where}: there is no key {name:.80}{advice or '; --help lists them'}")
+
+
+def _checked(name: str, value: Any, where: object, is_typed: bool = False) -> Any:
+    if name not in KEYS:
+        raise _no_such_key(name, where)
+    rules = KEYS[name].metadata
+    try:
+        value = _convert(value, KEYS[name].type, is_typed)
+    except (TypeError, ValueError, OverflowError):
+        wanted = next((text for kind, text in IN_WORDS.items() if kind in str(KEYS[name].type)), KEYS[name].type)
+        raise Mistake(f"{where}: {name} must be {wanted}, not {value!r:.60}") from None
+    if name == "train.dtype":
+        value = {"float32": "fp32", "bfloat16": "bf16"}.get(value, value)
+    if rules["choices"] and value not in (*rules["choices"], None):
+        known = ", ".join(rules["choices"])
+        raise Mistake(f"{where}: {name} is one of {known}, not {value!r}{_nearest(value, rules['choices'])}")
+    for item in value if isinstance(value, list) else [value]:
+        if type(item) in (int, float) and not (rules["least"] <= item < rules["below"] and abs(item) < 2**63):
+            raise Mistake(f"{where}: {name} must be at least {rules['least']} and below {rules['below']}, not {item}")
+        if isinstance(item, str) and re.search("[\0\ud800-\udfff]", item):  # config.toml could not hold it
+            raise Mistake(f"{where}: {name} holds a zero byte, or bytes that are not UTF-8: {item:.200}")
+    return value
+
+
+def _convert(value: Any, kind: Any, is_typed: bool) -> Any:
+    """`value` as a `kind`, or a TypeError. Text that was typed on the command line is parsed first."""
+    is_typed_text = is_typed and isinstance(value, str)
+    if isinstance(kind, UnionType):
+        if value == "auto" and NoneType in get_args(kind):
+            return None
+        for option in get_args(kind):
+            with suppress(TypeError, ValueError):
+                return _convert(value, option, is_typed)
+        raise TypeError
+    if get_origin(kind) is list:
+        if is_typed_text and re.fullmatch(r'\[\s*(".*"|[\d.,\se-]*)\s*\]', value):
+            return _convert(json.loads(value), kind, is_typed=False)
+        if is_typed_text and get_args(kind) == (float,):
+            value = value.split(",")
+        items = value if isinstance(value, list) else [value]
+        return [_convert(item, get_args(kind)[0], is_typed) for item in items if item != ""]
+    if is_typed_text and kind is bool:
+        value = {"true": True, "false": False}.get(value.lower())
+    elif is_typed_text and kind is not str:
+        value = int(value) if re.fullmatch(r"-?[\d_]+", value) else float(value)
+    if kind is float and type(value) is int:
+        return float(value)
+    if kind is int and type(value) is float and value > 1 and value.is_integer():  # such as 1e5
+        return int(value)
+    if type(value) is not kind:
+        raise TypeError
+    return value

@@ -13,6 +13,7 @@ takes its share of every batch, and under FSDP each keeps only its share of ever
 import math
 import os
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from copy import deepcopy
@@ -32,20 +33,28 @@ from evaluate import evaluate, validation_scores
 from generate import generate
 from loss import training_loss
 from model import Model, ModelConfig, blocks_of
-from optim import Sophia, in_steps, local, lr_factor, parameter_groups, step_in_backward
+from optim import Sophia, local, lr_factor, parameter_groups, step_in_backward
 from privacy import PrivateGradient
 from support.formats.model_folders import skeleton
-from support.running import checkpoint, hardware, memory, start_up
-from support.running.clock import Clock, job_began
+from support.reading.files import find_files
+from support.running import checkpoint, hardware, memory
 from support.running.compiling import wants_compiler, wrap_blocks
 from support.running.config_rules import make_optimizer, resolve
-from support.running.coordination import World, on_every_rank, on_first_rank
+from support.running.coordination import World, on_first_rank
 from support.running.messages import Mistake, clear_errors, say
-from support.running.metrics import Log
-from support.running.plan import Plan, give_first_weights, make_plan, plan_if_there_is_data, seed_for, shape_of
+from support.running.metrics import Clock, Log, Row
+from support.running.plan import (
+    Plan,
+    agree_on_plan,
+    announce,
+    check_device,
+    give_first_weights,
+    make_plan,
+    seed_for,
+    settle_adapter,
+    shape_of,
+)
 from support.running.run_folder import RunFolder
-
-Row = dict[str, float]  # what a step logs
 
 
 @dataclass
@@ -72,38 +81,30 @@ class Batch:
 def train(config: Config) -> Path:
     """Train, or go on. Returns the finished model's folder, or the checkpoint's if train.max_minutes ran out."""
     config = deepcopy(config)  # the keys that are on auto get their values below
-    began = job_began()
     world = World(hardware.choose_device(config.train.device))
     folder = RunFolder(config)  # a run that has begun keeps what auto chose for it then
     resolve(config, world.size)
     with world.connected(config.train.stall_minutes), folder, memory.advice_when_out(config, world.size):
-        # Tokenize the files, or open the tokens of an earlier start. One rank does, while the others wait for it.
-        plan = on_every_rank(lambda: make_plan(config, is_new=not folder.info))
-        start_up.check_ranks_agree(config, world, plan)
-        folder.find_start(plan, dtypes_for(config, world.device)[0], world.device)  # the newest checkpoint, if any
-        if not folder.checkpoint:
-            start_up.check_new_run(config, plan)
-
-        with world.catching_signals():  # from here on, Ctrl-C saves before it stops the run
-            if folder.step < plan.steps:
-                run = set_up(config, world, plan, folder)  # the model, sharded and still without values
-                if not folder.checkpoint or config.has_lora:  # an adapter's checkpoint lacks the frozen weights
-                    give_first_weights(run.model, config, plan)  # fresh ones, or those of model.init
-                if folder.checkpoint:
-                    say(f"Resuming from {folder.checkpoint}, after step {folder.step}.")
-                    checkpoint.load(folder.checkpoint, run.model, run.optimizer)
-                folder.begin()
-                clock = Clock(config, world, run.model, began, folder.info)
-                log = Log(None if world.rank else folder.path, config, folder.step, plan.steps)
-                with log, saving_on_failure(run, folder, clock):
-                    loop(run, folder, log, clock)
-            if folder.step >= plan.steps:
-                return on_first_rank(folder.finish)  # exports the last checkpoint as a Hugging Face folder
-
+        plan = agree_on_plan(config, world, is_new=not folder.info)  # tokenizes the data, or opens its cached tokens
+        folder.find_start(plan, world.device)  # the newest checkpoint, if there is one
+        if folder.step < plan.steps:
+            run = set_up(config, world, plan, folder.info)  # the model, sharded and still without values
+            if not folder.checkpoint or config.has_lora:  # an adapter's checkpoint lacks the frozen weights
+                give_first_weights(run.model, config, plan)  # fresh ones, or those of model.init
+            if folder.checkpoint:
+                say(f"Resuming from {folder.checkpoint}, after step {folder.step}.")
+                checkpoint.load(folder.checkpoint, run.model, run.optimizer)
+            on_first_rank(folder.begin)
+            clock = Clock(config, world, run.model, memory.checkpoint_bytes(config, run.model), folder.info)
+            log = Log(None if world.rank else folder.path, config, folder.step, plan.steps)
+            with world.catching_signals(), log, saving_on_failure(run, folder, clock):
+                loop(run, folder, log, clock)
+        if folder.step >= plan.steps:
+            return on_first_rank(folder.export)  # the last checkpoint, as a Hugging Face folder
         say(f"Stopped and saved after step {folder.step}. The same command resumes.")
-        if world.stop_signal:
-            sys.exit(128 + world.stop_signal)
-        return folder.path / f"checkpoints/step_{folder.step}"
+    if world.stop_signal:
+        sys.exit(128 + world.stop_signal)
+    return folder.path / f"checkpoints/step_{folder.step}"
 
 
 def loop(run: Run, folder: RunFolder, log: Log, clock: Clock) -> None:
@@ -120,21 +121,17 @@ def loop(run: Run, folder: RunFolder, log: Log, clock: Clock) -> None:
         clock.end_step(batch.tokens)
         run.step = step
 
-        # `must_stop` says that a signal has come or train.max_minutes are over, and `must_save` that
-        # train.checkpoint_minutes have passed. The ranks agree on both whenever they meet in `add_up`.
-        is_hurried = world.must_stop and step < run.plan.steps
-        is_planned_save = is_due(run, step, settings.checkpoint_every) or is_due(run, step, settings.keep_every)
-        is_sampled = bool(settings.sample_tokens) and is_due(run, step, settings.sample_every)
-        if (is_planned_save or is_due(run, step, settings.eval_every)) and len(run.plan.val) and not is_hurried:
+        is_milestone = is_due(run, step, settings.checkpoint_every) or is_due(run, step, settings.keep_every)
+        is_sampled = settings.sample_tokens and is_due(run, step, settings.sample_every)
+        if (is_milestone or is_due(run, step, settings.eval_every)) and len(run.plan.val) and not must_stop(run):
             row |= validate(run)
         # A private run shows nothing of weights that a crash could undo, since those steps would go uncounted.
         is_shown = run.private and (is_sampled or "val_loss" in row)
-        if is_planned_save or is_shown or world.must_save or world.must_stop or step == decay_start(run):
-            save(run, folder, clock, row, is_hurried)
-        is_last = world.must_stop and folder.step == step
-        if is_planned_save or is_last or "val_loss" in row or is_due(run, step, settings.log_every):
+        if is_milestone or is_shown or step == run.plan.decay_start or world.must_save or must_stop(run):
+            save(run, folder, clock, row)
+        if is_milestone or "val_loss" in row or is_due(run, step, settings.log_every) or must_stop(run):
             log.write(step, row | clock.totals() | clock.speed())
-        if is_last and step < run.plan.steps:
+        if must_stop(run):
             return
         if is_sampled:
             say(f"--- sample after step {step} ---\n{sample(run)}\n---")
@@ -142,6 +139,11 @@ def loop(run: Run, folder: RunFolder, log: Log, clock: Clock) -> None:
 
 def is_due(run: Run, step: int, every: int) -> bool:
     return step == run.plan.steps or (every > 0 and step % every == 0)
+
+
+def must_stop(run: Run) -> bool:
+    """A signal has come, or train.max_minutes are over. The ranks agree on that whenever they meet in `add_up`."""
+    return run.world.must_stop and run.step < run.plan.steps
 
 
 def set_lr(run: Run, step: int) -> float:
@@ -154,12 +156,6 @@ def set_lr(run: Run, step: int) -> float:
     for group in run.optimizer.param_groups:
         group["lr"] = lr
     return lr
-
-
-def decay_start(run: Run) -> float | None:
-    """The last step at the full rate. Its checkpoint is kept, since a longer run can go on from there."""
-    schedule = run.config.schedule
-    return run.plan.steps - in_steps(schedule.decay, run.plan.steps) if schedule.name == "wsd" else None
 
 
 # The step: forward, backward, clip, update.
@@ -231,17 +227,12 @@ def measure(run: Run, batch: Batch, loss: Tensor) -> Row:
     total_loss, squared_norm = run.world.add_up(loss, torch.nn.utils.get_total_norm(parts).float().square() / copies)
     if not math.isfinite(total_loss + squared_norm):
         raise FloatingPointError(f"the loss or its gradient is not finite at step {batch.step}")
-    if batch.step == 1:
-        check_gradients(run, squared_norm)
+    if batch.step == 1:  # an edit can cut the gradient off, and the run would then end well and learn nothing
+        idle = [name for name, p in run.model.named_parameters() if p.requires_grad and p.grad is None]
+        if squared_norm == 0 or (idle and not run.in_backward):
+            what = idle[0] if squared_norm else "every weight"
+            raise Mistake(f"the gradient of {what} is exactly 0, so it cannot learn; check any edit to the model")
     return {"loss": total_loss, "grad_norm": math.sqrt(squared_norm)}
-
-
-def check_gradients(run: Run, squared_norm: float) -> None:
-    """An edit to the model or the loss can cut the gradient off, and the run would then end well and learn nothing."""
-    idle = [name for name, p in run.model.named_parameters() if p.requires_grad and p.grad is None]
-    if squared_norm == 0 or (idle and not run.in_backward):
-        what = idle[0] if squared_norm else "every weight"
-        raise Mistake(f"the gradient of {what} is exactly 0, so it cannot learn; check any edit to the model")
 
 
 def update(run: Run, grad_norm: float) -> None:
@@ -286,16 +277,16 @@ def load_rows(run: Run, rows: list[int | None]) -> tuple[np.ndarray, np.ndarray]
 # The model.
 
 
-def set_up(config: Config, world: World, plan: Plan, folder: RunFolder | None = None) -> Run:
+def set_up(config: Config, world: World, plan: Plan, stored: checkpoint.Info | None = None) -> Run:
     """The model is only shapes until it has been sharded, so that no rank ever has to hold all of it."""
     device = world.device
-    hardware.tune(device, is_lean=config.train.activation_checkpointing)
+    hardware.tune_for_training(device, is_lean=config.train.activation_checkpointing)
     model = empty_model(config, plan.shape, device)
     flops = plan.steps * plan.tokens_per_step * model.flops_per_token(config.seq_len)
     compiler = hardware.find_compiler(device) if wants_compiler(config, device, flops) else None
-    start_up.check_machine(config, world, model, flops, bool(compiler), folder.info if folder else {})
-    if folder:
-        on_first_rank(lambda: memory.check_disk(config, model, plan.steps - folder.step))
+    if not stored or stored.get("device") == "cuda":  # a run that began on a CPU may go on there
+        check_device(config, device, flops)
+    memory.check_fits(config, model, device, world.size)
     wrap_blocks(config, model, compiler, device, world.size, has_examples(plan.train))  # recomputing and compiling
     if config.is_sharded(world.size):
         shard(model, world, config.shard_count(world.size))
@@ -306,21 +297,16 @@ def set_up(config: Config, world: World, plan: Plan, folder: RunFolder | None = 
         run.in_backward = step_in_backward(optimizer)
     if noise := config.privacy.noise_multiplier:
         run.private = PrivateGradient(model, len(plan.train), config.train.batch_size, config.privacy.clip, noise)
-    start_up.announce(config, world, plan, model, is_compiled=bool(compiler))
+    announce(config, world, plan, model, is_compiled=bool(compiler))
     return run
-
-
-def dtypes_for(config: Config, device: torch.device) -> tuple[torch.dtype, torch.dtype]:
-    """What the weights are stored in, and what the model computes in."""
-    stored, computed = hardware.training_dtypes(config.train.dtype, device)
-    if config.has_lora and computed == torch.bfloat16:
-        return computed, computed  # frozen weights need no fp32 master copy
-    return stored, computed
 
 
 def empty_model(config: Config, shape: ModelConfig, device: torch.device) -> Model:
     """On the meta device: shapes and dtypes, and no memory yet. It is quantized, then given its adapters."""
-    model = skeleton(shape, *dtypes_for(config, device), config.quant.mode, matmuls=config.quant.matmuls)
+    stored, computed = hardware.training_dtypes(config.train.dtype, device)
+    if config.has_lora and computed == torch.bfloat16:
+        stored = computed  # frozen weights need no fp32 master copy
+    model = skeleton(shape, stored, computed, config.quant.mode, matmuls=config.quant.matmuls)
     if config.has_lora:
         lora.attach(model, config.lora.rank, config.lora.alpha or 0, config.lora.targets or (), config.lora.dropout)
     return model
@@ -367,10 +353,9 @@ def inference(run: Run) -> Iterator[None]:
 
 def validate(run: Run) -> Row:
     rows = run.config.rows_at_once(run.world.size)
+    limit = run.config.train.eval_rows
     with inference(run):
-        row = validation_scores(
-            run.model, run.plan.tokenizer, run.plan.val, rows, run.config.train.eval_rows, run.world
-        )
+        row = validation_scores(run.model, run.plan.tokenizer, run.plan.val, rows, limit, run.world)
     if not math.isfinite(row["val_loss"]):
         raise FloatingPointError(f"the validation loss is not finite after step {run.step}")
     return row
@@ -386,17 +371,18 @@ def sample(run: Run) -> str:
     return (f"> {prompt[0]['content']}\n{answer}" if is_chat else prompt + answer).strip("\n")
 
 
-def save(run: Run, folder: RunFolder, clock: Clock, row: Row, is_hurried: bool) -> None:
+def save(run: Run, folder: RunFolder, clock: Clock, row: Row) -> None:
     """Weights, optimizer state and the step's number are all there is: the batches to come follow from the step."""
     health = None  # the loss on a few rows, always the same, which tells later whether a blow-up had begun
-    if not is_hurried and not run.private:
+    if not must_stop(run) and not run.private:
         rows = run.config.rows_at_once(run.world.size)
         with inference(run):
             health = evaluate(run.model, run.plan.tokenizer, run.plan.train, rows, 8, run.world)["loss"]
         if not math.isfinite(health):
             raise FloatingPointError(f"the loss is not finite after step {run.step}")
-    with clock.saving():
-        folder.save(run.step, run.model, run.optimizer, row | clock.totals(), health, run.step == decay_start(run))
+    began = time.monotonic()
+    folder.save(run.step, checkpoint.training_state(run.model, run.optimizer), row | clock.totals(), health)
+    clock.end_save(began)
 
 
 @contextmanager
@@ -405,13 +391,13 @@ def saving_on_failure(run: Run, folder: RunFolder, clock: Clock) -> Iterator[Non
     try:
         yield
     except Mistake:
-        if run.step > folder.step:
-            save(run, folder, clock, {}, is_hurried=True)
+        if run.step > folder.step:  # without a look at the data, which may be what has failed
+            folder.save(run.step, checkpoint.training_state(run.model, run.optimizer), clock.totals(), health=None)
         raise
     except FloatingPointError as error:
         if folder.step < run.step < run.plan.steps:
             with suppress(FloatingPointError):  # unless the weights themselves have blown up
-                save(run, folder, clock, {}, is_hurried=False)
+                save(run, folder, clock, {})
         raise Mistake(f"{error}. {folder.way_back()}") from None
 
 
@@ -468,7 +454,11 @@ def dry_run(config: Config) -> str:
     ranks = config.train.dry_run_ranks or int(os.environ.get("WORLD_SIZE", 1))
     resolve(config, ranks)
     device = hardware.choose_device() if config.train.device == "auto" else torch.device(config.train.device)
-    plan = plan_if_there_is_data(config)
+    settle_adapter(config)
+    files = []
+    with suppress(OSError, Mistake):  # a config may name files that are yet to come
+        files = config.data.train and find_files([*config.data.train, *config.data.val])
+    plan = make_plan(config) if files else None
     model = empty_model(config, plan.shape if plan else shape_of(config, None), device)
     return memory.dry_run_report(config, model, device, ranks, plan)
 

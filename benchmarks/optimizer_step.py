@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from optim import build_optimizer
+
 from harness import DEVICE, Work, race, table
 
 SHAPES = [(4096, 4096)] * 8 if DEVICE.type == "cuda" else [(1024, 1024)] * 8
@@ -15,7 +17,10 @@ def stepping(module: str, name: str, **options: Any) -> Work:
     parameters = [torch.nn.Parameter(torch.randn(shape, device=DEVICE)) for shape in SHAPES]
     for p in parameters:
         p.grad = torch.randn_like(p)
-    optimizer = getattr(importlib.import_module(module), name)(parameters, **options)
+    if module == "optim":
+        optimizer = build_optimizer(name, [{"params": parameters}], **options)
+    else:
+        optimizer = getattr(importlib.import_module(module), name)(parameters, **options)
     optimizer.step()
     return lambda: optimizer.step() or 1
 
@@ -25,8 +30,8 @@ def main() -> None:
         {
             "bitsandbytes AdamW8bit": partial(stepping, "bitsandbytes.optim", "AdamW8bit"),
             "torchao AdamW8bit": partial(stepping, "torchao.optim", "AdamW8bit"),
-            "flatllama AdamW8bit, eager": partial(stepping, "optim", "AdamW8bit"),
-            "flatllama AdamW8bit, compiled": partial(stepping, "optim", "AdamW8bit", compiler=torch.compile),
+            "flatllama AdamW8bit, eager": partial(stepping, "optim", "adamw8bit"),
+            "flatllama AdamW8bit, compiled": partial(stepping, "optim", "adamw8bit", compiler=torch.compile),
             "torch AdamW, fused, 32-bit": partial(stepping, "torch.optim", "AdamW", fused=True),
         },
         seconds=1,

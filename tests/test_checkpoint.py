@@ -120,6 +120,12 @@ def test_a_folder_in_use_or_with_someone_elses_files_is_refused(tmp_path, text_f
         run(tmp_path, text_file)
 
 
+def test_a_checkpoint_is_not_taken_for_a_runs_folder(tmp_path, text_file):
+    run(tmp_path, text_file, stop_after=1)
+    with pytest.raises(ValueError, match="not a run's"):
+        run(tmp_path / "checkpoints/step_1", text_file)
+
+
 def test_a_save_fills_many_small_files_since_torch_holds_a_whole_one_in_memory(tmp_path, text_file, monkeypatch):
     monkeypatch.setattr(checkpoint, "FILE_BYTES", 40_000)
     run(tmp_path / "a", text_file, stop_after=3)

@@ -1,10 +1,9 @@
 import pytest
 
 import config
-from config import Config, parse
+from config import Config, as_toml, parse
 from model import RopeScaling
 from support.running.config_rules import idle_settings, model_config, resolve
-from support.running.config_text import as_toml
 
 
 def resolved(*arguments, ranks=1):

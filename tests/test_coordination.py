@@ -57,13 +57,12 @@ def test_the_ranks_that_wait_for_a_stalled_one_say_where_and_go_on_when_it_wakes
             process.kill()
 
 
-def test_a_fault_keeps_its_traceback_and_a_mistake_is_one_printable_line(monkeypatch, capsys):
-    monkeypatch.setenv("WORLD_SIZE", "2")
+def test_a_fault_keeps_its_traceback_and_a_mistake_is_one_printable_line(capsys):
     with pytest.raises(ValueError, match="Invalid learning rate"), clear_errors():
         torch.optim.SGD([torch.ones(1)], lr=-1)
     with pytest.raises(SystemExit, match="2"), clear_errors():
         hardware.choose_device("\x1b[2J")
-    assert capsys.readouterr().err.startswith("error: rank 0: there is no \ufffd[2J device")
+    assert capsys.readouterr().err.startswith("error: there is no \ufffd[2J device")
 
 
 @pytest.mark.parametrize(("card", "is_known"), [("NVIDIA A100-SXM4-80GB", True), ("NVIDIA RTX A1000", False)])
@@ -71,14 +70,3 @@ def test_a_card_is_not_taken_for_one_with_a_shorter_name(monkeypatch, card, is_k
     monkeypatch.setattr(hardware, "describe", lambda _: card)
     monkeypatch.setattr(hardware.timeit, "repeat", lambda *_, **__: [1.0])
     assert (hardware.peak_flops.__wrapped__(torch.device("meta"), torch.bfloat16) == 312e12) == is_known
-
-
-@pytest.mark.parametrize("wait", [0, 0.008])
-def test_waiting_for_a_core_is_not_taken_for_a_slow_device(monkeypatch, wait):
-    def timings(_, number, repeat, globals):
-        size = len(globals["x"])
-        return [wait + 2 * size**3 / 1e11] * repeat
-
-    monkeypatch.setattr(hardware.timeit, "repeat", timings)
-    uncached = hardware.peak_flops.__wrapped__
-    assert 0.9e11 < uncached(torch.device("cpu"), torch.float32) < 1.01e11

@@ -199,7 +199,7 @@ def test_a_save_reads_no_earlier_manifest(tmp_path, text_file, monkeypatch):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
 def test_the_time_limit_counts_from_the_start_of_torchrun():
-    child = "import time; from support.running.clock import job_began; print(time.monotonic() - job_began())"
+    child = "import time; from support.running.coordination import job_began as f; print(time.monotonic() - f())"
     began = time.monotonic()
     script = f"sleep 2; {sys.executable} -c '{child}'; true"
     age = subprocess.check_output(["sh", "-c", script], cwd=ROOT, env=os.environ | {"TORCHELASTIC_RUN_ID": "1"})
@@ -249,6 +249,10 @@ def test_a_private_run_saves_what_it_shows_and_never_takes_a_shown_step_again(tm
     assert not (tmp_path / "run/metrics.undone.jsonl").exists()
     data.write_text(data.read_text().replace("a", "b"))
     with pytest.raises(ValueError, match="the training data has changed"):
+        run(tmp_path / "run", data, settings)
+    (tmp_path / "run/private_data.json").unlink()
+    data.write_text(data.read_text() + '\n{"prompt": "One", "completion": "more"}')
+    with pytest.raises(ValueError, match="the number of examples has changed"):
         run(tmp_path / "run", data, settings)
 
 

@@ -48,7 +48,7 @@ def test_running_out_of_memory_ends_with_the_settings_that_are_still_off():
     settings = config.parse(flags("unused", "unused", {"train.activation_checkpointing": True}))
     with (
         pytest.raises(MemoryError, match="micro_batch_size 4\n.*adamw8bit") as caught,
-        memory.advice_when_out(settings),
+        memory.advice_when_out(settings, 1),
     ):
         torch.empty(2**60, dtype=torch.uint8)
     assert "activation_checkpointing" not in str(caught.value)
@@ -106,14 +106,7 @@ def test_the_dry_run_reads_the_data_that_it_is_given_and_says_whether_the_job_fi
     assert re.search(r"does NOT fit in the 80.0 GB.*activation_checkpointing true.*more GPUs", report, re.DOTALL)
 
 
-def test_a_doubtful_fit_is_noted_and_a_disk_without_room_for_one_checkpoint_is_refused(
-    tmp_path, text_file, monkeypatch, capsys
-):
-    monkeypatch.setattr("support.running.hardware.total_memory", lambda _: 2**22)
-    monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=10**6))
-    run(tmp_path / "a", text_file, {"train.checkpoint_every": 2})
-    said = capsys.readouterr().err
-    assert "note: a step may need" in said and "may keep 5 of them" in said
+def test_a_disk_without_room_for_one_checkpoint_is_refused(tmp_path, text_file, monkeypatch):
     monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=10**5))
     with pytest.raises(ValueError, match="a checkpoint takes"):
         run(tmp_path / "b", text_file)

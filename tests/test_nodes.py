@@ -72,7 +72,8 @@ def test_a_step_of_a_big_config_traces_on_fake_tensors(tmp_path, monkeypatch, na
     monkeypatch.setattr("loss.LOGITS_PER_CHUNK", {"cpu": 2**28})
     monkeypatch.setattr(world, "add_up", lambda *values: [4.0] * len(values))
     monkeypatch.setattr(torch.nn.Module, "to", lambda model, dtype: model)  # fp32 already; fakes cannot be swapped
-    monkeypatch.setattr(train.start_up, "check_machine", lambda *_: None)  # no machine here holds it
+    monkeypatch.setattr(train.memory, "check_fits", lambda *_: None)  # no machine here holds it
+    monkeypatch.setattr(train, "check_device", lambda *_: None)
     dist.init_process_group("fake", rank=0, world_size=ranks, store=FakeStore())
     try:
         plan = train.Plan(tokenizer, train.shape_of(settings, None), corpus, corpus, 1, 8192 * ranks, "")

@@ -10,7 +10,6 @@ import pytest
 import config
 import train
 from support.running import checkpoint
-from support.running.config_text import as_toml
 
 from helpers import (
     FROM_INIT,
@@ -138,19 +137,26 @@ def test_a_finished_run_is_not_passed_off_as_the_result_of_other_settings(tmp_pa
     with pytest.raises(ValueError, match="has finished, and optim.lr was 0.003 and is now 0.5"):
         run(tmp_path / "a", text_file, {"optim.lr": 0.5})
     run(tmp_path / "b", text_file, stop_after=3)
-    with pytest.raises(ValueError, match="cannot end at 2") as caught:
+    with pytest.raises(ValueError, match="cannot end at 2.*resume_from"):
         run(tmp_path / "b", text_file, {"train.steps": 2})
-    assert rows_of(type_in(str(caught.value).splitlines()[-1]).parent)[-1]["step"] == 4
+    quantized = {"quant.mode": "int8_mixed", "train.steps": 1}
+    run(tmp_path / "c", text_file, quantized)
+    with pytest.raises(ValueError, match="has finished, and quant.matmuls"):
+        run(tmp_path / "c", text_file, quantized | {"quant.matmuls": "output"})
 
 
-def test_the_checkpoint_before_the_decay_stays_and_extends_a_run_as_if_it_had_been_longer(tmp_path, text_file, capsys):
+def test_the_checkpoint_before_a_decay_that_the_warm_up_cuts_short_stays(tmp_path, text_file):
+    run(tmp_path, text_file, {"schedule.decay": 6})
+    assert steps_in(tmp_path) == [2, 6]
+
+
+def test_the_checkpoint_before_the_decay_stays_and_extends_a_run_as_if_it_had_been_longer(tmp_path, text_file):
     settings = {"train.steps": 12, "schedule.decay": 5, "train.checkpoint_every": 2}
     run(tmp_path / "a", text_file, settings)
     assert steps_in(tmp_path / "a") == [7, 10, 12]
-    run(tmp_path / "a", text_file, settings | {"train.steps": 14})
-    (line,) = re.findall(r"before the decay:\n(.*)", capsys.readouterr().err)
-    longer = run(tmp_path / "longer", text_file, settings | {"train.steps": 14})
-    assert column(rows_of(type_in(line).parent)) == column(longer)
+    settings["train.steps"] = 14
+    extended = run(tmp_path / "b", text_file, settings | {"train.resume_from": tmp_path / "a/checkpoints/step_7"})
+    assert column(extended) == column(run(tmp_path / "longer", text_file, settings))
 
 
 def test_another_starting_point_is_refused(tmp_path):
@@ -178,7 +184,7 @@ def test_the_commands_of_the_how_do_i_table_run(tmp_path, monkeypatch):
     (tmp_path / "new/a.txt").write_text(SAMPLE_TEXT[:9000], encoding="utf-8")
     (tmp_path / "old.txt").write_text(SAMPLE_TEXT[9000:18000], encoding="utf-8")
     small = config.parse(flags("runs/a", "old.txt", {"train.steps": None, "data.seq_len": 4, "train.batch_size": 1}))
-    (tmp_path / "a.toml").write_text(as_toml(small.flat(), []).partition("\n")[2])
+    (tmp_path / "a.toml").write_text(config.as_toml(small.flat(), []).partition("\n")[2])
     page = (ROOT / "docs/training.md").read_text(encoding="utf-8")
     lines = re.findall(r"`(python train\.py [^`]*)`", page.partition("## How do I")[2].partition("\n## ")[0])
     assert len(lines) >= 7

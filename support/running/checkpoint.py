@@ -12,10 +12,10 @@ import re
 import shutil
 import warnings
 import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property, reduce
+from functools import cached_property, partial, reduce
 from itertools import accumulate, groupby
 from pathlib import Path
 from typing import Any
@@ -27,19 +27,77 @@ from torch.optim import Optimizer
 
 from optim import create_state, local, sharded_like
 from quant import plain_tensors
-from support.running.coordination import on_first_rank, patient_group, together
+from support.running.coordination import my_share, on_first_rank, patient_group, together
 from support.running.messages import Mistake, say
 
 VERSION = 1
 MANIFEST = "checkpoint.json"
 FILE_BYTES = 2**28  # a file holds this much, and at most one tensor more
+Info = dict[str, Any]  # what a manifest holds
 
 
-def publish(partial: Path, folder: Path) -> None:
+class Damaged(Mistake):
+    pass
+
+
+def training_state(model: nn.Module, optimizer: Optimizer) -> dict[str, Tensor]:
+    """Everything that training changes, as plain tensors or DTensors that share memory with the originals."""
+    state = {}
+    for name, parameter in model.named_parameters():
+        if parameter.requires_grad:
+            for suffix, tensor in plain_tensors(local(parameter.detach())).items():
+                state[f"model.{name}{suffix}"] = sharded_like(parameter, tensor)
+        for key, value in optimizer.state.get(parameter, {}).items():
+            if value is not None:
+                number_dtype = torch.float64 if isinstance(value, float) else None
+                state[f"optimizer.{name}.{key}"] = torch.as_tensor(value, dtype=number_dtype)
+    return state
+
+
+def save(folder: Path, state: dict[str, Tensor], info: Info, files: dict[str, bytes]) -> None:
+    """`state` is from `training_state`, `info` goes into the manifest, and `files` make the folder a model."""
+    hidden = folder.with_name(".partial")
+
+    def begin() -> None:
+        shutil.rmtree(hidden, ignore_errors=True)
+        folder.parent.mkdir(exist_ok=True)  # but never the run's own folder, if that has vanished
+        hidden.mkdir()
+        for name, content in files.items():
+            (hidden / name).write_bytes(content)
+
+    def finish(checksums: dict[str, int]) -> None:
+        manifest = {"version": VERSION, **info, "checksums": checksums}
+        manifest["checksum"] = zlib.crc32(json.dumps(manifest).encode())
+        (hidden / MANIFEST).write_text(json.dumps(manifest, indent=1))
+        publish(hidden, folder)
+
+    try:
+        on_first_rank(begin)
+        _call(dcp.save, state, storage_writer=_Writer(hidden), process_group=patient_group())
+        names = on_first_rank(lambda: sorted(os.listdir(hidden)))
+        shares = together(lambda: {name: _checksum(hidden / name) for name in my_share(names)})
+        on_first_rank(lambda: finish({name: value for share in shares for name, value in share.items()}))
+    except OSError as error:
+        on_first_rank(lambda: shutil.rmtree(hidden, ignore_errors=True))
+        raise OSError(f"could not save {folder}: {error}. Earlier ones are whole; the same command goes on") from None
+
+
+def load(folder: Path, model: nn.Module, optimizer: Optimizer) -> None:
+    """Fill the model and the optimizer in place, so that state keeps its dtype, its sharding and its paging."""
+    create_state(optimizer)
+    state = training_state(model, optimizer)
+    _call(dcp.load, state, storage_reader=Reader(folder), process_group=patient_group())
+    for name, parameter in model.named_parameters():
+        for key, value in optimizer.state.get(parameter, {}).items():
+            if isinstance(value, int | float):
+                optimizer.state[parameter][key] = state[f"optimizer.{name}.{key}"].item()
+
+
+def publish(hidden: Path, folder: Path) -> None:
     """Rename a finished folder into place, once its content would survive a power cut."""
-    for path in [*partial.iterdir(), partial]:
+    for path in [*hidden.iterdir(), hidden]:
         _flush(path)
-    partial.rename(folder)
+    hidden.rename(folder)
     _flush(folder.parent)
 
 
@@ -54,17 +112,112 @@ def _checksum(path: Path) -> int:
         return reduce(lambda crc, block: zlib.crc32(block, crc), iter(lambda: file.read(2**22), b""), 0)
 
 
-@contextmanager
-def _plain_errors() -> Iterator[None]:
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
+# Finding and checking them.
+
+
+def step_of(folder: Path) -> int:
+    return int(folder.name.rpartition("_")[2].rstrip("+"))
+
+
+def find_all(run: Path) -> list[Path]:
+    """A run's checkpoints, oldest first, or the one checkpoint that is given."""
+    folders = [path for path in run.glob("checkpoints/step_*") if re.fullmatch(r"step_\d+", path.name)]
+    return [run] if (run / MANIFEST).exists() else sorted(folders, key=step_of)
+
+
+def read_manifest(folder: Path) -> Info:
+    try:
+        manifest = json.loads((folder / MANIFEST).read_bytes())
+        if manifest.pop("checksum") != zlib.crc32(json.dumps(manifest).encode()):
+            raise ValueError
+    except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError):
+        raise Damaged(f"{folder} is damaged: {MANIFEST} is missing or has changed") from None
+    if manifest["version"] > VERSION:
+        raise Mistake(f"{folder} has checkpoint format {manifest['version']}; upgrade flatllama to open it")
+    return manifest
+
+
+def manifests(run: Path | str) -> dict[int, Info]:
+    """Those that can be read, by step. No other file is checked."""
+    found = []
+    for folder in find_all(Path(run).expanduser()) if run else ():
+        with suppress(Damaged):
+            found.append(read_manifest(folder))
+    return {info["step"]: info for info in found}
+
+
+def verify(folder: Path, share: Callable[[list[str]], list[str]] = list) -> Info:
+    """Check every byte of a checkpoint, or of this rank's `share` of its files."""
+    manifest = read_manifest(folder)
+    for name in share(list(manifest["checksums"])):
+        if not (folder / name).is_file() or _checksum(folder / name) != manifest["checksums"][name]:
+            raise Damaged(f"{folder} is damaged: {name} is missing or has changed")
+    return manifest
+
+
+def find_newest(run: Path, on_all_ranks: bool = False) -> tuple[Path, Info] | None:
+    """The newest whole checkpoint. Damaged ones are reported and passed over."""
+    folders = find_all(run)
+    if on_all_ranks:  # a network disk may list a folder otherwise on each node, and the ranks must stay in step
+        folders = [run / name for name in on_first_rank(lambda: [folder.relative_to(run) for folder in folders])]
+    for folder in reversed(folders):
         try:
-            yield
-        except dcp.CheckpointException as error:
-            rank, (cause, _) = next(iter(error.failures.items()))
-            failure = OSError(str(cause))
-            vars(failure)["rank"] = rank
-            raise failure from None
+            return folder, together(partial(verify, folder, my_share))[0] if on_all_ranks else verify(folder)
+        except Damaged as error:
+            if folder == folders[0]:
+                raise Damaged(f"{error}, and there is no earlier checkpoint to fall back on") from None
+            say(f"warning: {error}; trying the one before it")
+    return None
+
+
+def set_aside(folder: Path, label: str) -> None:
+    while folder.with_name(label).exists():
+        label += "+"
+    folder.rename(folder.with_name(label))
+
+
+def last_healthy(infos: dict[int, Info]) -> int | None:
+    """The newest checkpoint from before any blow-up: its loss, taken as it was saved, is near the lowest so far."""
+    scores = {step: info.get("health", info.get("val_loss")) for step, info in infos.items()}
+    losses = {step: loss for step, loss in scores.items() if loss is not None}
+    lowest = min(losses.values(), default=0)
+    return max((step for step, loss in losses.items() if loss <= 1.2 * lowest + 0.2), default=None)
+
+
+def prune(folder: Path, infos: dict[int, Info]) -> None:
+    """Keep the newest few, the last healthy one, the best on each validation set, and all that were promised."""
+    newest = infos[max(infos)]
+    keep = newest["settings"]["train.keep_checkpoints"]
+    scored = [step for step, info in infos.items() if info.get("val_loss") is not None]
+    worst_first = sorted(scored, key=lambda step: (-infos[step]["val_loss"], -step))
+    best = {str(infos[step].get("validation")): step for step in worst_first}  # only losses on the same rows compare
+    link = folder / "best"
+    if link.is_dir() and not link.is_symlink():  # most ways of copying a run make a folder of the link
+        set_aside(link, "copy_of_earlier_best")
+    link.unlink(missing_ok=True)
+    with suppress(OSError, KeyError):  # some file systems have no links, and some runs no validation
+        link.symlink_to(f"step_{best[str(newest['validation'])]}")
+
+    for step in infos.keys() - {*sorted(infos)[-keep:], last_healthy(infos), *best.values()}:
+        # A resume that forgets to repeat a setting must not delete what that setting kept.
+        periods = [info["settings"].get("train.keep_every") for info in (infos[step], newest)]
+        is_milestone = infos[step].get("starts_decay") or any(step % period == 0 for period in periods if period)
+        if not is_milestone and infos[step]["settings"]["train.keep_checkpoints"] <= keep:
+            del infos[step]
+            with suppress(FileNotFoundError):  # hide it first, so that no half-deleted checkpoint is ever in sight
+                shutil.rmtree((folder / f"step_{step}").rename(folder / ".partial"))
+
+
+# Changes to torch.distributed.checkpoint.
+
+
+def _call(function: Callable[..., Any], state: dict[str, Tensor], **options: Any) -> None:
+    try:
+        with warnings.catch_warnings(action="ignore", category=UserWarning):  # that there is only one process
+            function(state, **options)
+    except dcp.CheckpointException as error:
+        rank, (cause, _) = next(iter(error.failures.items()))
+        raise OSError(f"{cause}, on rank {rank}" if rank else str(cause)) from None
 
 
 class _Writer(dcp.FileSystemWriter):
@@ -84,161 +237,6 @@ class _Writer(dcp.FileSystemWriter):
         done: torch.futures.Future[list[Any]] = torch.futures.Future()
         done.set_result(results)
         return done
-
-
-def training_state(model: nn.Module, optimizer: Optimizer) -> dict[str, Tensor]:
-    """Everything that training changes, as plain tensors or DTensors that share memory with the originals."""
-    state = {}
-    for name, parameter in model.named_parameters():
-        if not parameter.requires_grad:
-            continue
-        for suffix, tensor in plain_tensors(local(parameter.detach())).items():
-            state[f"model.{name}{suffix}"] = sharded_like(parameter, tensor)
-        for key, value in optimizer.state.get(parameter, {}).items():
-            if value is not None:
-                number_dtype = torch.float64 if isinstance(value, float) else None
-                state[f"optimizer.{name}.{key}"] = torch.as_tensor(value, dtype=number_dtype)
-    return state
-
-
-def step_of(folder: Path) -> int:
-    return int(folder.name.rpartition("_")[2].rstrip("+"))
-
-
-def find_all(run: Path) -> list[Path]:
-    """A run's checkpoints, oldest first."""
-    folders = [path for path in run.glob("checkpoints/step_*") if re.fullmatch(r"step_\d+", path.name)]
-    return sorted(folders, key=step_of)
-
-
-def save(folder: Path, state: dict[str, Tensor], info: dict[str, Any], files: dict[str, bytes]) -> None:
-    """`state` is from `training_state`, `info` goes into the manifest, and `files` make the folder a model."""
-    partial = folder.with_name(".partial")
-
-    def begin() -> None:
-        shutil.rmtree(partial, ignore_errors=True)
-        folder.parent.mkdir(exist_ok=True)  # but never the run's own folder, if that has vanished
-        partial.mkdir()
-        for name, content in files.items():
-            (partial / name).write_bytes(content)
-
-    def finish(shares: list[dict[str, int]]) -> None:
-        checksums = {name: value for share in shares for name, value in share.items()}
-        manifest = {"version": VERSION, **info, "checksums": checksums}
-        manifest["checksum"] = zlib.crc32(json.dumps(manifest).encode())
-        (partial / MANIFEST).write_text(json.dumps(manifest, indent=1))
-        publish(partial, folder)
-
-    try:
-        on_first_rank(begin)
-        with _plain_errors():
-            dcp.save(state, storage_writer=_Writer(partial), process_group=patient_group())
-        names = on_first_rank(lambda: sorted(partial.iterdir()))
-        shares = together(lambda rank, ranks: {path.name: _checksum(path) for path in names[rank::ranks]})
-        on_first_rank(lambda: finish(shares))
-    except OSError as error:
-        on_first_rank(lambda: shutil.rmtree(partial, ignore_errors=True))
-        failure = OSError(f"could not save {folder}: {error}. Earlier checkpoints are whole; the same command goes on")
-        vars(failure).update(vars(error))  # with the rank that it came from
-        raise failure from None
-
-
-def manifests(run: Path) -> dict[Path, dict[str, Any]]:
-    """The info of each checkpoint whose info can be read, oldest first. No other file is checked."""
-    found = {}
-    for folder in find_all(run):
-        with suppress(OSError, ValueError):
-            found[folder] = read_manifest(folder)
-    return found
-
-
-class Damaged(Mistake):
-    pass
-
-
-def read_manifest(folder: Path) -> dict[str, Any]:
-    try:
-        manifest = json.loads((folder / MANIFEST).read_bytes())
-        if manifest.pop("checksum") != zlib.crc32(json.dumps(manifest).encode()):
-            raise ValueError
-    except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError):
-        raise Damaged(f"{folder} is damaged: {MANIFEST} is missing or has changed") from None
-    if manifest["version"] > VERSION:
-        raise Mistake(f"{folder} has checkpoint format {manifest['version']}; upgrade flatllama to open it")
-    return manifest
-
-
-def digest(info: dict[str, Any]) -> int:
-    """Tells one checkpoint from another, wherever it lies."""
-    return zlib.crc32(json.dumps(info["checksums"]).encode())
-
-
-def verify(folder: Path, on_all_ranks: bool = False) -> dict[str, Any]:
-    """A checkpoint's info, after checking every byte of it. Ranks that all ask for it share the work."""
-
-    def check(rank: int, ranks: int) -> dict[str, Any]:
-        manifest = read_manifest(folder)
-        for name, checksum in list(manifest["checksums"].items())[rank::ranks]:
-            if not (folder / name).is_file() or _checksum(folder / name) != checksum:
-                raise Damaged(f"{folder} is damaged: {name} is missing or has changed")
-        return manifest
-
-    return together(check)[0] if on_all_ranks else check(0, 1)
-
-
-def find_newest(run: Path, on_all_ranks: bool = False) -> tuple[Path, dict[str, Any]] | None:
-    """The newest whole checkpoint and its info. Damaged ones are reported and passed over."""
-    folders = find_all(run)
-    for folder in reversed(folders):
-        try:
-            return folder, verify(folder, on_all_ranks)
-        except Damaged as error:
-            if folder == folders[0]:
-                raise Damaged(f"{error}, and there is no earlier checkpoint to fall back on") from None
-            say(f"warning: {error}; trying the one before it")
-    return None
-
-
-def set_aside(folder: Path, label: str) -> None:
-    """Move a folder out of the way, and overwrite nothing."""
-    while folder.with_name(label).exists():
-        label += "+"
-    folder.rename(folder.with_name(label))
-
-
-def last_healthy(infos: dict[int, dict[str, Any]]) -> int | None:
-    """The newest checkpoint from before any blow-up: its loss, taken as it was saved, is near the lowest so far."""
-    scores = {step: info.get("health", info.get("val_loss")) for step, info in infos.items()}
-    losses = {step: loss for step, loss in scores.items() if loss is not None}
-    lowest = min(losses.values(), default=0)
-    return max((step for step, loss in losses.items() if loss <= 1.2 * lowest + 0.2), default=None)
-
-
-def prune(folder: Path, infos: dict[int, dict[str, Any]]) -> None:
-    """Keep the newest few, the last healthy one, the best on each validation set, and all that were promised."""
-    newest = infos[max(infos)]
-    keep = newest["settings"]["train.keep_checkpoints"]
-    scored = [step for step, info in infos.items() if info.get("val_loss") is not None]
-    worst_first = sorted(scored, key=lambda step: (-infos[step]["val_loss"], -step))
-    best = {str(infos[step].get("validation")): step for step in worst_first}  # only losses on the same rows compare
-    kept = {*sorted(infos)[-keep:], last_healthy(infos), *best.values()}
-    for step, info in infos.items():
-        # A resume that forgets to repeat a setting must not delete what that setting kept.
-        periods = [then["settings"].get("train.keep_every") for then in (info, newest)]
-        is_milestone = info.get("starts_decay") or any(step % period == 0 for period in periods if period)
-        if is_milestone or info["settings"]["train.keep_checkpoints"] > keep:
-            kept.add(step)
-
-    link = folder / "best"
-    if link.is_dir() and not link.is_symlink():  # most ways of copying a run make a folder of the link
-        set_aside(link, "copy_of_earlier_best")
-    link.unlink(missing_ok=True)
-    with suppress(OSError, KeyError):  # some file systems have no links, and some runs no validation
-        link.symlink_to(f"step_{best[str(newest['validation'])]}")
-    for step in infos.keys() - kept:
-        del infos[step]
-        with suppress(FileNotFoundError):  # hide it first, so that no half-deleted checkpoint is ever in sight
-            shutil.rmtree((folder / f"step_{step}").rename(folder / ".partial"))
 
 
 class _MetadataUnpickler(pickle.Unpickler):
@@ -275,18 +273,5 @@ class Reader(dcp.FileSystemReader):
         """One whole tensor, however many ranks wrote it."""
         entry: Any = self.index.state_dict_metadata[key]
         state = {key: torch.empty(entry.size, dtype=entry.properties.dtype)}
-        with _plain_errors():
-            dcp.load(state, storage_reader=self, no_dist=True)
+        _call(dcp.load, state, storage_reader=self, no_dist=True)
         return state[key]
-
-
-def load(folder: Path, model: nn.Module, optimizer: Optimizer) -> None:
-    """Fill the model and the optimizer in place, so that state keeps its dtype, its sharding and its paging."""
-    create_state(optimizer)
-    state = training_state(model, optimizer)
-    with _plain_errors():
-        dcp.load(state, storage_reader=Reader(folder), process_group=patient_group())
-    for name, parameter in model.named_parameters():
-        for key, value in optimizer.state.get(parameter, {}).items():
-            if isinstance(value, int | float):
-                optimizer.state[parameter][key] = state[f"optimizer.{name}.{key}"].item()

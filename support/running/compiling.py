@@ -1,11 +1,9 @@
 """Whether a run compiles its blocks, and what a block keeps for the backward pass."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.utils.checkpoint import CheckpointPolicy, create_selective_checkpoint_contexts
 from torch.utils.checkpoint import checkpoint as recompute
 
@@ -17,17 +15,8 @@ COMPILE_PAYS_FROM = 3e13  # FLOPs in a run: several minutes on a laptop, against
 
 
 def wants_compiler(config: Config, device: torch.device, flops: float) -> bool:
-    if config.train.compile is not None:
-        return config.train.compile
-    return device.type == "cuda" or flops > COMPILE_PAYS_FROM
-
-
-def held_scores(config: Config, device: torch.device, model: Model, ranks: int) -> int:
-    """How many attention scores a compiled block holds at most with cpu_attention.py, or 0 if the run is not for it."""
-    if device.type != "cpu" or model.config.arch != "llama" or config.train.activation_checkpointing:
-        return 0
-    scores = config.rows_at_once(ranks) * model.config.n_heads * config.seq_len**2
-    return scores if cpu_attention.pays(config.seq_len, scores) else 0
+    pays = device.type == "cuda" or flops > COMPILE_PAYS_FROM
+    return pays if config.train.compile is None else config.train.compile
 
 
 def wrap_blocks(config: Config, model: Model, compiler: Any, device: torch.device, ranks: int, is_ragged: bool) -> None:
@@ -36,8 +25,11 @@ def wrap_blocks(config: Config, model: Model, compiler: Any, device: torch.devic
     With train.activation_checkpointing, a block keeps only its input for backward, and runs again there to get the
     rest. Without it, a compiled block still computes the cheap things again: see `_keep_only_products`.
     """
+    scores = config.rows_at_once(ranks) * model.config.n_heads * config.seq_len**2
+    is_cpu_llama = device.type == "cpu" and model.config.arch == "llama" and not config.train.activation_checkpointing
     # Examples vary in length, and slices that vary take minutes to compile. Unsliced, it gains only in bf16.
-    if compiler and held_scores(config, device, model, ranks) and (not is_ragged or model.compute_dtype.itemsize == 2):
+    gains = cpu_attention.pays(config.seq_len, scores) and (not is_ragged or model.compute_dtype.itemsize == 2)
+    if compiler and is_cpu_llama and gains:
         backend = cpu_attention.wrap_backend(hardware.compiler_backend(), slices=1 if is_ragged else 4)
         compiler = partial(compiler, backend=backend)
     for block in blocks_of(model):
@@ -52,7 +44,7 @@ def wrap_blocks(config: Config, model: Model, compiler: Any, device: torch.devic
         block.forward = forward  # type: ignore[method-assign]
 
 
-def _with_input_gradient(forward: Callable[..., Tensor], x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+def _with_input_gradient(forward: Any, x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
     """Under LoRA, every block's input needs a gradient but the first's, which would get that block compiled apart."""
     if torch.is_grad_enabled() and not x.requires_grad:
         x = x.detach().requires_grad_()
@@ -65,10 +57,9 @@ def _keep_only_products(_context: Any, operator: Any, *args: Any, **_kwargs: Any
     The rest is computed again. Norms and SwiGLU, a third of a block, are as quick to compute as to read back.
     The batched products of cpu_attention.py do cost time, but their scores would take the most memory of all.
     """
-    name = str(operator)
-    # convert_element_type is the last step of a linear layer in quant.py. With that kept, its int32 sums need not be.
-    is_costly = any(word in name for word in ("attention", "_mm", "prims.convert_element_type"))
-    if name.startswith("aten.mm."):
-        inner, columns = args[1].shape
-        is_costly = columns < 8 * inner  # LoRA's product from a thin rank to a wide result is nearly free
+    if str(operator).startswith("aten.mm."):  # LoRA's product from a thin rank to a wide result is nearly free
+        is_costly = args[1].shape[1] < 8 * args[1].shape[0]
+    else:
+        # convert_element_type is the last step of a linear layer in quant.py. With it, no int32 sums need be kept.
+        is_costly = any(word in str(operator) for word in ("attention", "_mm", "prims.convert_element_type"))
     return CheckpointPolicy.MUST_SAVE if is_costly else CheckpointPolicy.PREFER_RECOMPUTE

@@ -1,16 +1,16 @@
 """What follows from a run's settings: the defaults that depend on other keys, what is refused, and what is idle."""
 
 import math
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
 
-from config import PROJECTIONS, ROPE_PREFIX, Config
+from config import OPTIMIZERS, PROJECTIONS, ROPE_PREFIX, Config
 from model import PRESETS, ModelConfig, RopeScaling
-from optim import added_classes, build_optimizer, in_steps, optimizer_class, parameter_groups, takes
+from optim import build_optimizer, in_steps, optimizer_class, parameter_groups, takes
 from quant import MATMULS
-from support.running.messages import Mistake, as_mistake, require
+from support.running.messages import Mistake, as_mistake
 
 USUAL_OPTIONS: dict[str, Any] = {"betas": [0.9, 0.95], "eps": 1e-8, "momentum": 0.95, "rho": 0.04}
 
@@ -18,23 +18,15 @@ USUAL_OPTIONS: dict[str, Any] = {"betas": [0.9, 0.95], "eps": 1e-8, "momentum": 
 def resolve(config: Config, ranks: int) -> None:
     """Fill in the defaults that depend on other keys, then refuse what cannot work, before any work is done."""
     _fill_defaults(config)
-    _check_values(config, ranks)
-    present = _features(config, ranks)
-    for first, second, reason in REFUSED:
-        if first in present and second in present:
-            raise Mistake(f"{first} cannot be combined with {second}: {reason}")
+    _refuse(config, ranks)
     make_optimizer(config, parameter_groups(torch.nn.Linear(1, 1), config.optim.weight_decay))
-    for package, is_wanted in (("tensorboard", config.train.tensorboard), ("wandb", config.train.wandb_project)):
-        if is_wanted:
-            require(package)
 
 
 def make_optimizer(config: Config, groups: list[dict[str, Any]], compiler: Any = None) -> torch.optim.Optimizer:
-    settings = config.optim
-    options = {name: getattr(settings, name) for name in ("lr", *USUAL_OPTIONS)}
-    options["betas"] = tuple(settings.betas) if settings.betas else None
+    options = {name: getattr(config.optim, name) for name in ("lr", *USUAL_OPTIONS)}
+    options["betas"] = tuple(config.optim.betas) if config.optim.betas else None
     with as_mistake("optim.name"):
-        return build_optimizer(settings.name, groups, config.train.seed, compiler, **options)
+        return build_optimizer(config.optim.name, groups, config.train.seed, compiler, **options)
 
 
 def _fill_defaults(config: Config) -> None:
@@ -52,11 +44,9 @@ def _fill_defaults(config: Config) -> None:
     config.data.hold_out = config.data.hold_out or "each_file"
     if optim.clip is None:
         optim.clip = 0.0 if optim.in_backward or config.privacy.is_on else 1.0
-    optim.betas = optim.betas or None
-    if optim.name == "sophia" and not optim.betas:
-        optim.betas = [0.965, 0.99]
+    optim.betas = optim.betas or ([0.965, 0.99] if optim.name == "sophia" else None)
     for name, value in USUAL_OPTIONS.items():
-        if getattr(optim, name) is None and optim.name not in added_classes():  # which keep their own defaults
+        if getattr(optim, name) is None and (optim.name in OPTIMIZERS or "." in optim.name):  # yours keeps its own
             setattr(optim, name, list(value) if name == "betas" else value)
     if not config.model.init:
         config.model.preset = config.model.preset or "tiny"
@@ -64,7 +54,7 @@ def _fill_defaults(config: Config) -> None:
             config.model.preset = f"megabyte-{config.model.preset}"
 
 
-def _check_values(config: Config, ranks: int) -> None:
+def _refuse(config: Config, ranks: int) -> None:
     data = config.data
     train = config.train
     optim = config.optim
@@ -91,11 +81,7 @@ def _check_values(config: Config, ranks: int) -> None:
         if is_wrong:
             raise Mistake(message)
 
-
-def _features(config: Config, ranks: int) -> set[str]:
-    train = config.train
-    optim = config.optim
-    flags = {
+    is_on = {
         "optim.in_backward": optim.in_backward,
         "optim.clip": optim.clip,
         "gradient accumulation": 0 < train.micro_batch_size < math.ceil(train.batch_size / ranks),
@@ -103,18 +89,20 @@ def _features(config: Config, ranks: int) -> set[str]:
         "sharding": config.is_sharded(ranks),
         "train.shard_size": train.shard_size > 1,
         "sophia": optim.name == "sophia",
-        "bitnet": config.quant.mode == "bitnet",
-        "an int8 weight gradient": "weight_grad" in config.quant.in_int8 and not config.has_lora,
+        "bitnet": quant.mode == "bitnet",
+        "an int8 weight gradient": "weight_grad" in quant.in_int8 and not config.has_lora,
         "megabyte": config.model.arch == "megabyte" or (config.model.preset or "").startswith("megabyte"),
         "LoRA": config.has_lora,
         "privacy": config.privacy.is_on,
-        "data.val_fraction": config.data.val_fraction,
+        "data.val_fraction": data.val_fraction,
         "train.resume_from": train.resume_from,
-        "data.weights": config.data.weights,
-        "data.pack": config.data.pack,
-        "data.shuffle = false": not config.data.shuffle,
+        "data.weights": data.weights,
+        "data.pack": data.pack,
+        "data.shuffle = false": not data.shuffle,
     }
-    return {name for name, is_on in flags.items() if is_on}
+    for first, second, reason in REFUSED:
+        if is_on[first] and is_on[second]:
+            raise Mistake(f"{first} cannot be combined with {second}: {reason}")
 
 
 REFUSED = [
@@ -139,28 +127,25 @@ def idle_settings(config: Config, steps: int, has_validation: bool) -> list[str]
     """A note for each setting that was given, and cannot take effect in a run of `steps`."""
     schedule = config.schedule
     kind = optimizer_class(config.optim.name)
-    idle_because = {f"optim.{name}": f"{config.optim.name} has none" for name in USUAL_OPTIONS if not takes(kind, name)}
-    for keys, is_idle, reason in (
-        ("optim.hessian_every", config.optim.name != "sophia", "it is for sophia"),
-        ("schedule.decay schedule.tail", schedule.name != "wsd", "it is for the wsd schedule"),
-        ("schedule.power", schedule.name != "polynomial", "it is for the polynomial schedule"),
-        ("schedule.final_lr", schedule.name == "constant", "a constant schedule does not decay"),
-        ("lora.alpha lora.dropout lora.targets", not config.has_lora, "lora.rank is 0"),
-        ("train.output_init", config.model.init, "the weights come from model.init"),
-        ("train.dry_run_ranks train.dry_run_gb", not config.train.dry_run, "this is no dry run"),
-        ("train.sample_prompt train.sample_every", not config.train.sample_tokens, "train.sample_tokens is 0"),
-        ("train.eval_every train.eval_rows", not has_validation, "there is no validation set"),
-        ("train.keep_every", config.train.keep_every > steps, f"the run has only {steps} steps"),
-        ("train.micro_batch_size", config.privacy.is_on and not config.has_lora, "each example runs alone"),
-        ("data.text_field data.encoding", config.data.raw, "data.raw reads bytes"),
-        ("model.revision", not config.model.init, "there is no model.init"),
-    ):
-        if is_idle:
-            idle_because |= dict.fromkeys(keys.split(), reason)
+    is_idle = {f"optim.{name}": not takes(kind, name) for name in USUAL_OPTIONS} | {
+        "optim.hessian_every": config.optim.name != "sophia",
+        "schedule.decay schedule.tail": schedule.name != "wsd",
+        "schedule.power": schedule.name != "polynomial",
+        "schedule.final_lr": schedule.name == "constant",
+        "lora.alpha lora.dropout lora.targets": not config.has_lora,
+        "train.output_init": config.model.init,
+        "train.dry_run_ranks train.dry_run_gb": not config.train.dry_run,
+        "train.sample_prompt train.sample_every": not config.train.sample_tokens,
+        "train.eval_every train.eval_rows": not has_validation,
+        "train.keep_every": config.train.keep_every > steps,
+        "train.micro_batch_size": config.privacy.is_on and not config.has_lora,
+        "data.text_field data.encoding": config.data.raw,
+        "model.revision": not config.model.init,
+    }
+    idle = [key for keys in is_idle if is_idle[keys] for key in keys.split()]
     given = config.flat()
     usual = Config().flat() | {f"optim.{name}": value for name, value in USUAL_OPTIONS.items()}
-    notes = [f"{key} has no effect: {why}" for key, why in idle_because.items() if given[key] not in (usual[key], None)]
-
+    notes = [f"{key} has no effect in this run" for key in idle if given[key] not in (usual[key], None)]
     warmup = in_steps(schedule.warmup, steps)
     if warmup > steps or (warmup == steps and schedule.name != "constant"):
         notes.append(f"schedule.warmup is {warmup} steps and the run has {steps}, so the warm-up is all that happens")
@@ -173,11 +158,16 @@ def model_config(config: Config, tokens: int, initial: ModelConfig | None) -> Mo
     """The model's shape, for a tokenizer of `tokens` ids and, with model.init, the shape of that."""
     shape = initial or PRESETS[config.model.preset or ""]
     if config.model.arch not in (None, shape.arch):
-        source = config.model.init or config.model.preset
-        raise Mistake(f"model.arch is {config.model.arch}, but {source} is a {shape.arch}")
+        raise Mistake(f"model.arch is {config.model.arch}, but model.init or model.preset is a {shape.arch}")
     changes = _changes_to(shape, config)
     if initial:
-        _check_fits_weights(config, initial, changes)
+        preset = PRESETS.get(config.model.preset or "", shape)
+        if (preset.dim, preset.n_layers, preset.ffn_dim) != (shape.dim, shape.n_layers, shape.ffn_dim):
+            raise Mistake(f"model.init is not of the shape {config.model.preset}; remove model.preset")
+        free = {"rope_theta", "rope_scaling", "max_seq_len"} if shape.arch == "llama" else {"rope_theta"}
+        for name, value in changes.items():
+            if value != getattr(shape, name) and (name not in free or config.has_lora):  # no adapter records a change
+                raise Mistake(f"model.{name} is {getattr(shape, name)} in model.init and cannot change; remove it")
     else:
         derived = {"dim": ["ffn_dim", "head_dim"], "n_heads": ["n_kv_heads", "head_dim"]}  # 0 derives them afresh
         changes = {name: 0 for changed in changes for name in derived.get(changed, [])} | changes
@@ -193,8 +183,7 @@ def model_config(config: Config, tokens: int, initial: ModelConfig | None) -> Mo
 
 
 def _changes_to(shape: ModelConfig, config: Config) -> dict[str, Any]:
-    """The fields that the [model] section sets."""
-    given = {name: value for name, value in asdict(config.model).items() if value is not None}
+    given = {name: value for name, value in vars(config.model).items() if value is not None}
     changes = {name: value for name, value in given.items() if name not in ("init", "preset", "arch", "revision")}
     rope = {name.removeprefix(ROPE_PREFIX): changes.pop(name) for name in given if name.startswith(ROPE_PREFIX)}
     if rope:
@@ -206,15 +195,3 @@ def _changes_to(shape: ModelConfig, config: Config) -> dict[str, Any]:
         if name not in vars(shape) and value != getattr(shape, name, None):
             raise Mistake(f"model.{name} does not apply to a {shape.arch}; remove it, or change model.arch")
     return changes
-
-
-def _check_fits_weights(config: Config, initial: ModelConfig, changes: dict[str, Any]) -> None:
-    preset = PRESETS.get(config.model.preset or "")
-    if preset and (preset.dim, preset.n_layers, preset.ffn_dim) != (initial.dim, initial.n_layers, initial.ffn_dim):
-        raise Mistake(f"model.init is not of the shape {config.model.preset}; remove model.preset")
-    free = {"rope_theta", "rope_scaling", "max_seq_len"} if initial.arch == "llama" else {"rope_theta"}
-    if config.has_lora:  # an adapter could not record a change
-        free = set()
-    for name, value in changes.items():
-        if name not in free and value != getattr(initial, name):
-            raise Mistake(f"model.{name} is {getattr(initial, name)} in model.init and cannot change; remove it")

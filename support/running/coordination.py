@@ -8,26 +8,32 @@ import math
 import os
 import signal
 import sys
-import tempfile
 import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, redirect_stderr, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from datetime import timedelta
 from functools import cache
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from support.running.messages import Mistake
+from support.running.messages import Mistake, say
 
 STOP_SIGNALS = [signal.Signals[name] for name in ("SIGTERM", "SIGINT", "SIGHUP", "SIGUSR1") if hasattr(signal, name)]
-PATIENCE = timedelta(hours=24)
-T = TypeVar("T")
+
+
+def job_began() -> float:
+    """By time.monotonic. torchrun starts its workers again after a failure, so there its own age counts."""
+    status = Path(f"/proc/{os.getppid()}/stat")
+    if "TORCHELASTIC_RUN_ID" not in os.environ or not status.exists():
+        return time.monotonic()
+    since_boot = int(status.read_text().rpartition(")")[2].split()[19]) / os.sysconf("SC_CLK_TCK")
+    return time.monotonic() - (time.clock_gettime(time.CLOCK_BOOTTIME) - since_boot)
 
 
 @dataclass
@@ -37,6 +43,7 @@ class World:
     device: torch.device
     rank: int = field(default_factory=lambda: int(os.environ.get("RANK", 0)))
     size: int = field(default_factory=lambda: int(os.environ.get("WORLD_SIZE", 1)))
+    began: float = field(default_factory=job_began)
     # What this rank alone knows, until the next `add_up` tells the others.
     signal_seen: int = 0
     mistake: Mistake | None = None
@@ -46,7 +53,7 @@ class World:
     stop_signal: int = 0
     must_save: bool = False
     must_stop: bool = False
-    meetings: int = 0
+    last_met: float = 0.0
 
     def to_device(self, array: Any) -> torch.Tensor:
         if self.device.type == "cuda":  # from pinned memory, the host does not wait for the copy
@@ -66,44 +73,35 @@ class World:
         self.stop_signal = next((number for number, count in zip(STOP_SIGNALS, signals, strict=True) if count), 0)
         self.must_save = bool(saves)
         self.must_stop = bool(stops or self.stop_signal)
-        self.meetings += 1
+        self.last_met = now
         if mistakes:
-            together(self._raise_mistake)
+            mistake = self.mistake
+            self.mistake = None
+            together(lambda: mistake)
         return sums[: len(values)]
-
-    def _raise_mistake(self, *_: int) -> None:
-        mistake = self.mistake
-        self.mistake = None
-        if mistake:
-            raise mistake
 
     @contextmanager
     def connected(self, stall_minutes: float) -> Iterator[None]:
-        """Connect the ranks, unless that is done, silence all but the first, and watch for stalls."""
         is_ours = self.size > 1 and not dist.is_initialized()
         if is_ours:
             dist.init_process_group("nccl" if self.device.type == "cuda" else "gloo")
         is_over = threading.Event()
         if self.size > 1:
             threading.Thread(target=self._watch, args=(60 * stall_minutes, is_over), daemon=True).start()
-        with ExitStack() as stack:
-            stack.callback(is_over.set)
-            if self.rank > 0:
-                stack.enter_context(redirect_stderr(stack.enter_context(open(os.devnull, "w", encoding="utf-8"))))
+        try:
             yield
+        finally:
+            is_over.set()
         if is_ours:  # not after an error, when it could wait for ever for the other ranks
             dist.destroy_process_group()
 
     def _watch(self, seconds: float, is_over: threading.Event) -> None:
         """Whenever the ranks have not met for `seconds`, each says where it is. That stops nothing."""
-        seen = self.meetings
         while not is_over.wait(seconds):
-            if seen == self.meetings:
+            if time.monotonic() - self.last_met > seconds:
                 stack = traceback.extract_stack(sys._current_frames()[threading.main_thread().ident or 0])
                 places = [f"{frame.name} ({Path(frame.filename).name}:{frame.lineno})" for frame in stack[:-6:-1]]
-                with suppress(OSError):  # not by `say`, which only the first rank may
-                    os.write(2, f"note: rank {self.rank} has waited {seconds:g} s in {' < '.join(places)}\n".encode())
-            seen = self.meetings
+                say(f"note: rank {self.rank} has waited {seconds:g} s in {' < '.join(places)}", from_any_rank=True)
 
     @contextmanager
     def catching_signals(self) -> Iterator[None]:
@@ -123,26 +121,25 @@ class World:
 
 
 def patient_group() -> Any:
-    """All the ranks, or None in a single process."""
     return _gloo_twin(dist.group.WORLD) if dist.is_initialized() else None
 
 
 @cache
 def _gloo_twin(_world: object) -> Any:
-    return dist.new_group(backend="gloo", timeout=PATIENCE)
+    return dist.new_group(backend="gloo", timeout=timedelta(hours=24))
 
 
-def together(work: Callable[[int, int], T]) -> list[T]:
-    """Every rank's work(rank, ranks). If one rank meets an error in its files, all raise it, so that none hangs."""
-    if not dist.is_initialized():
-        return [work(0, 1)]
-    results: list[Any] = [None] * dist.get_world_size()
+def together(work: Callable[[], Any]) -> list[Any]:
+    """The result of each rank's work(). If one rank raises or returns an error, all raise it, so that none hangs."""
     try:
-        mine: Any = work(dist.get_rank(), len(results))
+        mine = work()
     except (OSError, ValueError, MemoryError) as error:
         mine = error
-    dist.all_gather_object(results, mine, group=patient_group())
-    results[dist.get_rank()] = mine  # the original, which knows where it was raised
+    results = [mine]
+    if dist.is_initialized():
+        results *= dist.get_world_size()
+        dist.all_gather_object(results, mine, group=patient_group())
+        results[dist.get_rank()] = mine  # the original, which knows where it was raised
     for rank, result in enumerate(results):
         if isinstance(result, Exception):
             vars(result).setdefault("rank", rank)
@@ -150,30 +147,18 @@ def together(work: Callable[[int, int], T]) -> list[T]:
     return results
 
 
-def on_first_rank(work: Callable[[], T]) -> T:
-    return together(lambda rank, _: None if rank else work())[0]  # type: ignore[return-value]
+def on_first_rank(work: Callable[[], Any]) -> Any:
+    return together(lambda: None if dist.is_initialized() and dist.get_rank() else work())[0]
 
 
-def on_every_rank(work: Callable[[], T]) -> T:
-    """This rank's own work(), which may be too large to send to the others."""
-    mine: list[T] = []
-    together(lambda *_: mine.append(work()))
-    return mine[0]
+def my_share(items: list[Any]) -> list[Any]:
+    return items[dist.get_rank() :: dist.get_world_size()] if dist.is_initialized() else items
 
 
 def check_agreement(facts: dict[str, Any]) -> None:
     """Ranks that started from different files or settings would train together, and never notice."""
-    first, *others = together(lambda *_: facts)
+    first, *others = together(lambda: facts)
     for rank, theirs in enumerate(others, 1):
         for name in first | theirs:
             if theirs.get(name) != first.get(name):
                 raise Mistake(f"rank {rank} differs from rank 0 in {name}; give every node the same command and files")
-
-
-def check_shared(folder: Path) -> None:
-    """Ranks that each saw a disk of their own would train until the first save, and only then fail."""
-    mark = on_first_rank(lambda: Path(tempfile.mkdtemp(prefix=".shared", dir=folder)))
-    is_seen = together(lambda *_: folder.is_dir() and mark.name in os.listdir(folder))
-    on_first_rank(mark.rmdir)
-    if not all(is_seen):
-        raise OSError(f"rank {is_seen.index(False)} does not see {folder}; put train.out_dir on a shared disk")

@@ -2,10 +2,8 @@
 
 import ctypes
 import gc
-import importlib.util
 import logging
 import math
-import mmap
 import os
 import platform
 import re
@@ -16,6 +14,7 @@ import timeit
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache, partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -32,11 +31,9 @@ Compiler = Callable[..., Any]  # torch.compile, with its backend filled in
 
 
 def choose_device(name: str = "auto") -> torch.device:
-    is_alone = int(os.environ.get("WORLD_SIZE", 1)) == 1
-    is_present = {"cuda": torch.cuda.is_available(), "mps": is_alone and torch.backends.mps.is_available(), "cpu": True}
-    present = [kind for kind in is_present if is_present[kind]]
-    if name == "auto":
-        name = present[0]
+    has_mps = torch.backends.mps.is_available() and os.environ.get("WORLD_SIZE", "1") == "1"
+    present = ["cuda"] * torch.cuda.is_available() + ["mps"] * has_mps + ["cpu"]
+    name = present[0] if name == "auto" else name
     if name not in present:
         raise Mistake(f"there is no {name} device for this process; use {' or '.join(present)}")
     if name != "cuda":
@@ -85,16 +82,12 @@ def compiler_backend() -> str:
 
 
 def compiler_lacks(device: torch.device) -> str:
-    """What torch.compile needs and does not find here, if anything."""
-    if compiler_backend() != "inductor":
-        return ""
-    if not shutil.which(os.environ.get("CXX") or ("clang++" if sys.platform == "darwin" else "g++")):
-        return "a C++ compiler"
-    if not Path(sysconfig.get_path("include"), "Python.h").exists():
-        return "Python's development headers"
-    if device.type == "mps" or (device.type == "cuda" and not importlib.util.find_spec("triton")):
-        return "a CPU, or CUDA with Triton"
-    return ""
+    has = {
+        "a C++ compiler": shutil.which(os.environ.get("CXX") or ("clang++" if sys.platform == "darwin" else "g++")),
+        "Python's development headers": Path(sysconfig.get_path("include"), "Python.h").exists(),
+        "a CPU, or CUDA with Triton": device.type == "cpu" or (device.type == "cuda" and find_spec("triton")),
+    }
+    return next((need for need in has if not has[need]), "") if compiler_backend() == "inductor" else ""
 
 
 def find_compiler(device: torch.device, decoding: bool = False) -> Compiler | None:
@@ -118,17 +111,9 @@ def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
     for name, tflops in PEAK_TFLOPS.items():
         if re.search(rf"{name}(?!\d)", describe(device)) and dtype == torch.bfloat16:
             return tflops * 1e12
-    best = 0.0
-    for size in (256, 512, 1024, 2048, 4096, 8192):
-        x, out = torch.ones(2, size, size, dtype=dtype, device=device)
-        names = {"mm": torch.mm, "x": x, "out": out}
-        seconds = min(timeit.repeat("mm(x, x, out=out)[0, 0].item()", number=1, repeat=4, globals=names))
-        rate = 2 * size**3 / seconds
-        is_rising = rate > 1.5 * best  # on a busy machine, a small product's time is mostly waiting for a core
-        best = max(best, rate)
-        if seconds > 0.002 and not is_rising:  # near the peak; the next size would hold up the start
-            break
-    return best
+    size = 4096 if device.type == "cuda" else 1024
+    x = torch.ones(size, size, dtype=compute_dtype(dtype, device), device=device)
+    return 2 * size**3 / min(timeit.repeat(lambda: (x @ x)[0, 0].item(), number=1, repeat=4))
 
 
 def total_memory(device: torch.device) -> float:
@@ -150,11 +135,11 @@ def peak_memory_mb(device: torch.device) -> float:
         return torch.cuda.max_memory_allocated(device) / 2**20
     if sys.platform == "linux":  # not getrusage, which starts from the peak of the parent process
         return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) / 2**10
-    if sys.platform == "darwin":
-        import resource
+    if sys.platform == "win32":
+        return 0.0
+    import resource
 
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
-    return 0.0
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
 
 
 @cache
@@ -172,7 +157,7 @@ def tune_malloc(is_lean: bool = False) -> None:
         return
     libc.mallopt(-4, 0)  # M_MMAP_MAX: everything comes from the heap
     libc.mallopt(-1, -1)  # M_TRIM_THRESHOLD: which never shrinks
-    size = ctypes.c_size_t(min(2**33, os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE // 4))
+    size = ctypes.c_size_t(min(2**33, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 4))
     libc.valloc.restype = ctypes.c_void_p
     addresses = ctypes.c_void_p(libc.valloc(size))  # no memory yet, until it is touched
     if addresses:
@@ -180,8 +165,7 @@ def tune_malloc(is_lean: bool = False) -> None:
         libc.free(addresses)
 
 
-def tune(device: torch.device, is_lean: bool) -> None:
-    """The process-wide settings that a training run wants."""
+def tune_for_training(device: torch.device, is_lean: bool) -> None:
     if not gc.get_freeze_count():  # spare the collector from walking all that importing torch has made
         gc.freeze()
     logging.getLogger("torch._higher_order_ops.wrap").setLevel(logging.ERROR)  # advice meant for a model's author

@@ -39,18 +39,14 @@ def printable(text: str) -> str:
     return re.sub("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]", "\ufffd", text)
 
 
-def say(text: str) -> None:
+def say(text: str, from_any_rank: bool = False) -> None:
     """Tell the user, on stderr and above any progress bar. Of several ranks, only the first speaks."""
-    if os.environ.get("RANK", "0") == "0":
-        _write(text)
-
-
-def _write(text: str) -> None:
-    try:
-        tqdm.write(printable(text), file=sys.stderr)
-        sys.stderr.flush()
-    except OSError:  # a terminal that closes, or a log that fills its disk, must not end a run
-        _discard(sys.stderr)
+    if from_any_rank or os.environ.get("RANK", "0") == "0":
+        try:
+            tqdm.write(printable(text) + "\n", file=sys.stderr, end="")  # in one piece, since ranks share the stream
+            sys.stderr.flush()
+        except OSError:  # a terminal that closes, or a log that fills its disk, must not end a run
+            _discard(sys.stderr)
 
 
 def command(name: str) -> str:
@@ -60,7 +56,6 @@ def command(name: str) -> str:
 
 
 def require(module: str, package: str = "") -> Any:
-    """Import an extra."""
     try:
         return importlib.import_module(module)
     except ImportError:
@@ -84,8 +79,8 @@ def clear_errors() -> Iterator[None]:
     except (Mistake, OSError, MemoryError) as error:
         if rank:
             time.sleep(10)  # if the first rank has met the same error, it speaks, and torchrun ends this process
-        origin = f"rank {getattr(error, 'rank', rank)}: " if os.environ.get("WORLD_SIZE", "1") != "1" else ""
-        _write(f"error: {origin}{error}")
+        origin = getattr(error, "rank", rank)
+        say(f"error: rank {origin}: {error}" if origin else f"error: {error}", from_any_rank=True)
         sys.exit(2)
 
 

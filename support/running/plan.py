@@ -1,7 +1,11 @@
-"""A run's plan: its tokenizer, its data, its length, the model's shape, and the weights that it starts from."""
+"""A run's plan: its tokenizer, its data, its length, the model's shape, and the weights that it starts from.
+
+Also here: refusing a job that cannot be the one that was meant, and saying what will happen.
+"""
 
 import math
 import os
+import shutil
 import zlib
 from dataclasses import asdict, dataclass
 from functools import cached_property
@@ -9,26 +13,31 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
 import lora
 from config import Config
-from data import Data, has_examples
-from model import Model, ModelConfig, initial_weight
+from data import Data, has_examples, parts_of
+from model import PRESETS, Model, ModelConfig, initial_weight
+from optim import in_steps
 from privacy import epsilon_for, noise_for
-from quant import former_norm
+from quant import choose_kernel, former_norm
 from support.formats.model_folders import Weights, check_adapter, fill, open_adapter, open_config, open_weights
-from support.formats.peft_format import Adapter
+from support.formats.model_mark import check_cache
+from support.formats.weight_formats import Adapter
 from support.reading import chat
 from support.reading.datasets import load_data
-from support.reading.files import find_files
+from support.reading.report import describe_data
 from support.running import hardware
-from support.running.config_rules import model_config
-from support.running.coordination import check_agreement
-from support.running.messages import Mistake, as_mistake
+from support.running.config_rules import idle_settings, model_config
+from support.running.coordination import World, check_agreement, together
+from support.running.messages import Mistake, as_mistake, command, say
 from tokenizer import Tokenizer, load_tokenizer
 
 MOST_DRAWN_ON_CPU = 10**9  # weights; a CPU takes about ten seconds to draw so many
+DAYS_ON_A_CPU = 3e16  # FLOPs
+# Nodes may keep their files in different places. What the files hold is compared.
+PATH_KEYS = {"model.init", "lora.init", "train.out_dir", "train.resume_from"}
+PATH_KEYS |= {f"data.{name}" for name in ("train", "val", "exclude", "tokenizer", "chat_template", "cache_dir")}
 
 
 @dataclass
@@ -42,6 +51,7 @@ class Plan:
     prompt: Any  # for samples: a text, or a conversation
     initial: Weights | None = None  # model.init
     adapter: Adapter | None = None  # lora.init
+    decay_start: float | None = None  # the last step at the full rate, from which a longer run can go on
 
     @cached_property
     def identity(self) -> dict[str, Any]:
@@ -57,18 +67,29 @@ class Plan:
 
 
 def _sampled_checksum(weights: Weights | Adapter) -> int:
-    """Of about 16 rows of every tensor."""
     checksum = 0
     for name in sorted(weights.tensors):
         tensor = weights.tensors[name].read()
-        rows = tensor[:: max(1, len(tensor) // 16)]
+        rows = tensor[:: max(1, len(tensor) // 16)]  # about 16 of them
         checksum = zlib.crc32(rows.float().contiguous().numpy().tobytes(), checksum)
     return checksum
 
 
+def agree_on_plan(config: Config, world: World, is_new: bool) -> Plan:
+    plans: list[Plan] = []  # each rank's own, which is too large to send to the others
+    together(lambda: plans.append(make_plan(config, is_new)))
+    facts = {key: value for key, value in config.flat().items() if key not in PATH_KEYS} | plans[0].identity
+    facts["the validation data"] = [plans[0].val.fingerprint, len(plans[0].val)]
+    facts["the dtype that train.dtype = auto chooses"] = hardware.training_dtypes(config.train.dtype, world.device)
+    check_agreement(facts)
+    if is_new:  # a run that has begun goes on as it began
+        _check_new_run(config, plans[0])
+    return plans[0]
+
+
 def make_plan(config: Config, is_new: bool = True) -> Plan:
     """Open all that the config names, and fill in the settings that only those files can tell."""
-    adapter = _settle_adapter(config)
+    adapter = settle_adapter(config)
     initial = None
     if config.model.init and (not config.train.dry_run or Path(config.model.init).expanduser().exists()):
         is_first_rank = os.environ.get("RANK", "0") == "0"  # one rank is enough to check every byte of a checkpoint
@@ -94,17 +115,9 @@ def make_plan(config: Config, is_new: bool = True) -> Plan:
     if config.privacy.is_on:
         _settle_noise(config, len(train), steps)
     prompt = _sample_prompt(config, tokenizer, shape, has_examples(train))
-    return Plan(tokenizer, shape, train, val, steps, tokens_per_step, prompt, initial, adapter)
-
-
-def plan_if_there_is_data(config: Config) -> Plan | None:
-    """For a dry run, whose config may name files that are yet to come."""
-    try:
-        find_files([*config.data.train, *config.data.val])
-    except (OSError, Mistake):
-        _settle_adapter(config)
-        return None
-    return make_plan(config) if config.data.train else None
+    stable_until = max(in_steps(config.schedule.warmup, steps), steps - in_steps(config.schedule.decay, steps))
+    decay_start = stable_until if config.schedule.name == "wsd" else None
+    return Plan(tokenizer, shape, train, val, steps, tokens_per_step, prompt, initial, adapter, decay_start)
 
 
 def shape_of(config: Config, tokenizer: Tokenizer | None, initial: Weights | None = None) -> ModelConfig:
@@ -117,7 +130,6 @@ def shape_of(config: Config, tokenizer: Tokenizer | None, initial: Weights | Non
 
 
 def _open_tokenizer(config: Config, initial: Weights | None, is_new: bool = True) -> Tokenizer:
-    """With the chat template and the spellable control tokens that the config asks for."""
     name = config.data.tokenizer
     with as_mistake():
         tokenizer = initial.tokenizer if initial and not name else load_tokenizer(name or config.model.init or "bytes")
@@ -155,13 +167,10 @@ def _settle_noise(config: Config, examples: int, steps: int) -> None:
     privacy.noise_multiplier = noise
     spent = epsilon_for(noise, privacy.delta, rate, steps)
     if privacy.epsilon and spent > privacy.epsilon:
-        raise Mistake(
-            f"{steps} steps would spend a privacy budget of {spent:.3f}, over privacy.epsilon. Train for fewer; "
-            "only a run that has not begun can take more noise"
-        )
+        raise Mistake(f"{steps} steps would spend a privacy budget of {spent:.3f}, over privacy.epsilon; take fewer")
 
 
-def _settle_adapter(config: Config) -> Adapter | None:
+def settle_adapter(config: Config) -> Adapter | None:
     """An adapter to continue decides the shape of the adapters."""
     settings = config.lora
     if not settings.init:
@@ -187,7 +196,7 @@ def give_first_weights(model: Model, config: Config, plan: Plan) -> None:
     if config.has_lora and plan.initial and plan.initial.is_merged:  # only a stored run, whose base must stay as it was
         is_rounded = False
 
-    def read(name: str) -> Tensor:
+    def read(name: str) -> torch.Tensor:
         shape = model.get_parameter(name).shape
         if name in adapter:
             return adapter[name].read()
@@ -208,3 +217,74 @@ def give_first_weights(model: Model, config: Config, plan: Plan) -> None:
 
 def seed_for(*parts: object) -> int:
     return zlib.crc32(repr(parts).encode())
+
+
+def _check_new_run(config: Config, plan: Plan) -> None:
+    if config.train.sample_tokens:
+        check_cache(plan.shape)
+    preset = PRESETS.get(config.model.preset or "")
+    if preset and preset.vocab_size and not (config.data.tokenizer or config.model.init or config.model.vocab_size):
+        raise Mistake(f"{config.model.preset} has a vocabulary of its own; set data.tokenizer to it, or to bytes")
+    if config.privacy.is_on and (config.privacy.delta or 0) * len(plan.train) >= 1:
+        raise Mistake(f"a privacy.delta of 1 / {len(plan.train):,} or more would give examples away; leave it on auto")
+    has_chats = any(part.report.chats for part in parts_of(plan.train))
+    if has_chats:
+        chat.check_can_stop(plan.tokenizer)
+    if config.has_lora and plan.initial and plan.initial.is_merged:
+        raise Mistake(
+            "model.init is an adapter, and PEFT would put the new one on the bare base. Continue that adapter with "
+            f"lora.init, or first merge it with `{command('convert_weights')}`"
+        )
+    if config.has_lora and plan.initial and has_chats and _cannot_end_turns(plan.initial, plan.tokenizer):
+        raise Mistake(
+            "model.init never learnt the token that ends a turn, and LoRA leaves the head as it is, so the model could "
+            "not learn to stop. Add --data.chat_template llama2, which ends turns with EOS, or train all the weights"
+        )
+
+
+def _cannot_end_turns(initial: Weights, tokenizer: Tokenizer) -> bool:
+    """A token that never came up has no embedding to speak of, or the same row in the head as other such tokens."""
+    end = chat.end_of_turn_id(tokenizer)
+    names = [name for name in ("embed_tokens.weight", "lm_head.weight") if name in initial.tensors]
+    if end in (None, tokenizer.eos_id) or not names:
+        return False
+    embedding, head = (initial.read(name) for name in (names[0], names[-1]))
+    is_blank = embedding[end].float().norm() < 0.01 * embedding[:1000].float().norm(dim=1).median()
+    others = head[[i for i in tokenizer.special.values() if i != end]].float()
+    return bool(is_blank or (torch.cosine_similarity(others, head[end].float()) > 0.999).any())
+
+
+def check_device(config: Config, device: torch.device, flops: float) -> None:
+    """A run falls back to the CPU only where nothing suggests that a GPU was meant."""
+    if config.train.device == "auto" and device.type == "cpu":
+        advice = "To train on the CPU all the same, add --train.device cpu"
+        if shutil.which("nvidia-smi") and os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1"):
+            raise Mistake(f"torch cannot use this machine's GPU; check the driver and the build of torch. {advice}")
+        if flops > DAYS_ON_A_CPU:
+            raise Mistake(f"there is no GPU, and a job of {flops:.2g} FLOPs takes a CPU days or years. {advice}")
+
+
+def announce(config: Config, world: World, plan: Plan, model: Model, is_compiled: bool) -> None:
+    trainable = sum(p.numel() for p in model.parameters() if p.requires_grad)
+    frozen = sum(p.numel() for p in model.parameters()) - trainable
+    computed = "TF32" if model.compute_dtype == torch.float32 and world.device.type == "cuda" else model.compute_dtype
+    dtypes = f"{next(model.parameters()).dtype} weights, {computed} compute".replace("torch.", "")
+    rate = config.train.batch_size / len(plan.train)
+    privacy = config.privacy
+    say(
+        f"model   {config.model.init or config.model.preset}: {model.config.describe()}; "
+        f"{trainable:,} trainable and {frozen:,} frozen parameters\n"
+        f"plan    {plan.steps:,} steps of {config.train.batch_size} × {config.seq_len} tokens "
+        f"({plan.steps * rate:.2f} epochs) with {config.optim.name} at a rate of {config.optim.lr:g}\n"
+        f"device  {world.size} × {hardware.describe(world.device)}; {dtypes}, "
+        f"{'compiled (the first step is slow)' if is_compiled else 'eager'}"
+    )
+    if config.quant.mode != "none":
+        kernel, top = choose_kernel(world.device)
+        say(f"quant   {config.quant.mode}, with the {kernel} kernel on {top.bit_length() + 1} bits")
+    if privacy.noise_multiplier and privacy.delta:
+        spent = f"ε {epsilon_for(privacy.noise_multiplier, privacy.delta, rate, plan.steps):.3f} at δ {privacy.delta:g}"
+        say(f"privacy {spent}: noise {privacy.noise_multiplier:.4f}, sampling rate {rate:.4g}")
+    say(describe_data(config, plan.train, plan.val, plan.tokenizer, plan.steps))
+    for note in idle_settings(config, plan.steps, has_validation=len(plan.val) > 0):
+        say(f"note: {note}")

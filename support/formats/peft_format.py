@@ -1,1 +1,0 @@
-from support.formats.weight_formats import Adapter  # noqa: F401
