@@ -14,7 +14,6 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from itertools import chain, pairwise
 from pathlib import Path
-from typing import Any
 
 import chardet
 
@@ -25,7 +24,10 @@ HELP_TOPICS = Path(os.path.abspath(sysconfig.get_path("stdlib")), "pydoc_data", 
 BLOCK = 2**18  # text is read, and handed to the tokenizer, about this many bytes at a time
 BYTE_ORDER_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
 TWICE = "given twice, and read once"
-BINARY = "this is a binary file, or holds zero bytes; leave it out, or to model its very bytes set data.raw"
+BINARY = (
+    "this is a binary file, or holds zero bytes. If it is a workbook or another table, save it as CSV, and take the "
+    "files out of an archive. Or leave it out with data.exclude, or set data.raw to model its very bytes"
+)
 RECODE = "save it as UTF-8, or for data set data.encoding"
 
 Progress = Callable[[int], object]  # is told how many bytes of a file have been read so far
@@ -33,14 +35,7 @@ _say_once = cache(say)
 
 
 class NotData(Mistake):
-    """A file such as an image. It is refused if the user names it, and in a folder it is left out for `reason`."""
-
-    def __init__(self, message: str, reason: str = "not text") -> None:
-        super().__init__(message)
-        self.reason = reason
-
-
-# Finding files.
+    """A file such as an image or an archive. It is refused if the user names it, and in a folder it is left out."""
 
 
 def as_list(sources: Sequence[str] | str | Path) -> list[str]:
@@ -89,60 +84,45 @@ def is_excluded(path: Path, patterns: Sequence[str], source: Path | None = None)
 def _expand(source: str, skipped: dict[str, str]) -> list[Path]:
     if source == STDLIB:
         return [HELP_TOPICS, *sorted(HELP_TOPICS.parents[1].glob("[a-z]*.py"))]
-    if os.path.exists(source) and not os.path.isfile(source) and not os.path.isdir(source):
-        raise Mistake(f"{source} is a pipe or a device, and data is read more than once; save it to a file first")
-    matches = [source] if os.path.lexists(source) else _glob(source, skipped)
-    folders = [folder for match in matches if os.path.isdir(match) for folder in _folders(match, set(), skipped)]
-    inside = {os.path.join(folder, name) for folder in folders for name in os.listdir(folder)}
-    found = []
-    for name in sorted({*matches, *inside}, key=_natural_order):
-        if name in inside and os.path.basename(name).startswith("."):
-            skipped[os.path.abspath(name)] = "hidden"
-        elif os.path.isfile(name):
-            found.append(Path(os.path.abspath(name)))
-        elif not os.path.isdir(name):
-            skipped[os.path.abspath(name)] = "a link that leads nowhere, or a pipe"
+    matches = [source] if os.path.lexists(source) else _glob(source)
+    found = {name for match in matches for name in _walk(match, set(), skipped) if os.path.isfile(name)}
     if not found:
-        raise FileNotFoundError(f"{source}: no files there; give a file, a folder with files in it, or a glob")
-    return found
+        advice = "give a file, a folder with files in it, or a glob; if this is a pipe, save it to a file first"
+        raise FileNotFoundError(f"{source}: no files there; {advice}")
+    in_order = sorted(found, key=lambda name: (re.sub(r"\d+", lambda digits: digits[0].zfill(20), name), name))
+    return [Path(os.path.abspath(name)) for name in in_order]
 
 
-def _natural_order(name: str) -> tuple[str, str]:
-    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), name), name
-
-
-def _glob(pattern: str, skipped: dict[str, str]) -> list[str]:
+def _glob(pattern: str) -> list[str]:
     """As glob.glob, whose own `**` would follow a loop of links without end."""
-    parts = re.fullmatch(r"(|.*?/)\*\*(?:/(.*))?", pattern)
+    parts = re.fullmatch(r"(|.*?/)\*\*/(.+)", pattern)
     if not parts:
-        return glob.glob(pattern)
-    tops = glob.glob(parts[1] or "./")
-    if not parts[2]:
-        return tops
-    folders = [folder for top in tops for folder in _folders(top, set(), skipped)]
-    return [name for folder in folders for name in _glob(os.path.join(glob.escape(folder), parts[2]), skipped)]
+        return glob.glob(re.sub(r"(?<![^/])\*\*/?$", "./", pattern))  # a last ** is all of its folder
+    folders = [name for top in glob.glob(parts[1] or "./") for name in _walk(top, set(), {}) if os.path.isdir(name)]
+    return [name for folder in folders for name in _glob(os.path.join(glob.escape(folder), parts[2]))]
 
 
-def _folders(folder: str, seen: set[Path], skipped: dict[str, str]) -> Iterator[str]:
-    """This folder and those below it, each once, and no hidden ones."""
-    here = Path(folder).resolve()
-    seen.add(here)
-    yield folder
-    for child in sorted(glob.glob(os.path.join(glob.escape(folder), "*", ""))):
-        target = Path(child).resolve()
-        if target in seen or target in here.parents:
-            skipped[os.path.abspath(child)] = TWICE
-        else:
-            yield from _folders(child, seen, skipped)
+def _walk(name: str, seen: set[Path], skipped: dict[str, str]) -> Iterator[str]:
+    """This file, or this folder and all that lies below it. Links are followed, but not in a circle."""
+    yield name
+    if os.path.isdir(name):
+        here = Path(name).resolve()
+        seen.add(here)
+        for child in sorted(os.path.join(name, child) for child in os.listdir(name)):
+            if os.path.basename(child).startswith("."):
+                skipped[os.path.abspath(child)] = "hidden"
+            elif os.path.isdir(child) and ((target := Path(child).resolve()) in seen or target in here.parents):
+                skipped[os.path.abspath(child)] = TWICE
+            else:
+                yield from _walk(child, seen, skipped)
+    elif not os.path.isfile(name):
+        skipped[os.path.abspath(name)] = "a link that leads nowhere, or a pipe"
 
 
-# Files to text.
-
-
-def byte_blocks(path: Path, progress: Progress = int) -> Iterator[bytes]:
-    """A file's bytes, or what is inside it if it is compressed."""
+def byte_blocks(path: Path, progress: Progress = int, raw: bool = False) -> Iterator[bytes]:
+    """A file's bytes. Unless `raw`, a compressed file gives what is inside it."""
     with path.open("rb") as file:
-        stream = _decompressed(file)
+        stream = file if raw else _decompressed(file)
         try:
             while block := stream.read(BLOCK):
                 progress(file.tell() if file.seekable() else 0)
@@ -151,18 +131,13 @@ def byte_blocks(path: Path, progress: Progress = int) -> Iterator[bytes]:
             raise Mistake(f"{path}: this file is damaged or cut short ({error})") from None
 
 
-def _decompressed(file: io.BufferedReader) -> Any:
+def _decompressed(file: io.BufferedReader) -> io.BufferedIOBase:
     magic = file.peek(10)
-    if magic.startswith(b"\x1f\x8b"):
-        return gzip.open(file)
-    if magic.startswith(b"\xfd7zXZ\0"):
-        return lzma.open(file)
-    if re.match(rb"BZh\d(1AY&SY|\x17rE8P)", magic):
-        return bz2.open(file)
     if magic.startswith((b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18")):
         zstd = require("compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd", "backports.zstd")
         return zstd.open(file, options={zstd.DecompressionParameter.window_log_max: 31})  # for `zstd --long=31`
-    return file
+    formats = {rb"\x1f\x8b": gzip, rb"\xfd7zXZ\0": lzma, rb"BZh\d(1AY&SY|\x17rE8P)": bz2}
+    return next((module.open(file) for opening, module in formats.items() if re.match(opening, magic)), file)
 
 
 def text_blocks(path: Path, progress: Progress = int, encoding: str = "") -> Iterator[str]:
@@ -171,8 +146,7 @@ def text_blocks(path: Path, progress: Progress = int, encoding: str = "") -> Ite
     for text in _decoded(byte_blocks(path, progress), path, encoding):
         if "\0" in text:
             raise NotData(f"{path}: {BINARY}")
-        yield newlines.decode(text)
-    yield newlines.decode("", final=True)
+        yield newlines.decode(text, final=not text)
 
 
 def read_text(path: str | Path, encoding: str = "") -> str:
@@ -190,8 +164,8 @@ def _decoded(blocks: Iterator[bytes], name: object, encoding: str) -> Iterator[s
     line = 1
     for block, following in pairwise(chain(blocks, [b"", b""])):
         if decoder is None and (encoding or not block.isascii() or b"\0" in block):
-            is_named = encoding and not block.startswith(BYTE_ORDER_MARKS)
-            encoding = encoding if is_named else _detect(block + following, name)
+            if not encoding or block.startswith(BYTE_ORDER_MARKS):
+                encoding = _detect(block + following, name)
             decoder = codecs.getincrementaldecoder(encoding)()
         try:
             text = decoder.decode(block, final=not block) if decoder else block.decode()
@@ -208,22 +182,17 @@ def _detect(content: bytes, name: object) -> str:
     """chardet's choice, from the lines that are not ASCII, since pages of English would drown them."""
     if b"\0" not in content and not content.startswith(BYTE_ORDER_MARKS[1:]):  # UTF-16 cannot be cut into lines
         lines = [line for line in content.splitlines() if not line.isascii()]
-        if content.startswith(codecs.BOM_UTF8) or _is_meant_as_utf8(lines):
+        # In UTF-8, a stray byte or a line from another file must be an error, and not garble the other characters.
+        strays = [len(line) - len(line.decode(errors="ignore").encode()) for line in lines]
+        is_mostly_utf8 = 3 * sum(strays) < len(content.translate(None, bytes(range(128))))
+        if content.startswith(codecs.BOM_UTF8) or is_mostly_utf8 or 10 * strays.count(0) >= len(lines):
             return "utf-8-sig"
         content = b"\n".join([b"", *lines, b""])
     # A few accents, as in "£5" or "très", fit many code pages about as well. Windows-1252 is the likeliest of them.
     lead = 0.07 if len({byte for byte in content if byte > 127}) <= 5 else 0
     era = chardet.EncodingEra.MODERN_WEB
     guesses = chardet.detect_all(content, True, encoding_era=era, prefer_superset=True, compat_names=False)
-    best = max(guesses, key=lambda guess: guess["confidence"] + lead * (guess["encoding"] == "cp1252"))
-    encoding = best["encoding"] or "utf-8"
-    if not encoding.startswith("utf") and not content.isascii():
+    encoding = max(guesses, key=lambda guess: guess["confidence"] + lead * (guess["encoding"] == "cp1252"))["encoding"]
+    if encoding and not encoding.startswith("utf") and not content.isascii():
         _say_once(f"note: {name} is read as {encoding}. If that is wrong, {RECODE}")
-    return encoding
-
-
-def _is_meant_as_utf8(lines: list[bytes]) -> bool:
-    """In UTF-8, a stray byte or a line from another file must be an error, and not garble all the other characters."""
-    strays = [len(line) - len(line.decode(errors="ignore").encode()) for line in lines]
-    beyond_ascii = b"".join(lines).translate(None, bytes(range(128)))
-    return 3 * sum(strays) < len(beyond_ascii) or 10 * strays.count(0) >= len(lines)
+    return encoding or "utf-8"
