@@ -154,6 +154,14 @@ def test_neither_a_title_nor_a_row_is_taken_for_the_header(tmp_path, title, firs
     assert texts == ["text", "A table:\nprompt|completion\nHi|Hello\n"]
 
 
+@pytest.mark.parametrize("title", ["Text;2024\n", "Text;Sheet 1\n;\n", "Text;2024\n" + "By;Ann\n" * 9])
+@pytest.mark.parametrize("table", ["id;text\n1;a\n", "text;id\na;1\n", "text\na\n"])
+@pytest.mark.parametrize("name", ["a.csv", "a.txt"])
+def test_two_lines_that_may_each_be_the_header_are_refused(tmp_path, name, title, table):
+    with pytest.raises(Mistake, match=r"line 1 and line \d+ may each be the header"):
+        rows_of(tmp_path / name, title + table)
+
+
 def test_a_cell_of_the_only_column_is_not_taken_for_the_header(tmp_path):
     cell = "A table:\nprompt|completion\nHi|Hello\n"
     assert rows_of(tmp_path / "a.csv", f'text\n"{cell}"\n') == [{"text": cell}]
@@ -219,14 +227,14 @@ def test_a_vocabulary_is_learnt_from_what_training_reads(tmp_path):
     saved(tmp_path / "logo.png", b"\x89PNG\r\n\x1a\n" + bytes(50))
     saved(tmp_path / "a.csv", "id,q,a\n1,Why?,Because.\n2,,left out\n")
     assert list(texts_of([tmp_path], Reading(("q", "a")))) == ["Why?", "Because."]
-    with pytest.raises(Mistake, match="b.jsonl:1: these are token ids"):
+    with pytest.raises(Mistake, match="b.jsonl: these are token ids"):
         list(texts_of([saved(tmp_path / "b.jsonl", '{"input_ids": [1, 2]}')], Reading()))
 
 
-def test_a_long_text_is_cut_at_the_ends_of_lines(tmp_path):
+def test_a_long_text_is_cut_between_words(tmp_path):
     parts = list(texts_of([saved(tmp_path / "a.txt", TEXT * 30_000)], Reading()))
     assert "".join(parts) == TEXT * 30_000 and len(parts) > 2
-    assert all(part.endswith("\n") for part in parts if part)
+    assert all(part.startswith(" ") for part in parts[1:] if part)
 
 
 def test_a_spreadsheets_empty_rows_are_not_prompts(tmp_path):
@@ -298,5 +306,5 @@ def test_a_glob_does_not_match_the_folders_above_the_data(tmp_path):
 
 def test_a_pipe_is_named_as_one(tmp_path):
     os.mkfifo(tmp_path / "pipe")
-    with pytest.raises(Mistake, match="is a pipe.*save it to a file"):
+    with pytest.raises(FileNotFoundError, match="no pipe"):
         find_files([str(tmp_path / "pipe")])

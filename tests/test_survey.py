@@ -71,7 +71,7 @@ def test_a_hubs_card_is_not_one_of_the_texts(tmp_path):
         ({"a.jsonl": UNKNOWN, "load.py": "import x"}, 'found "query", "reply".*data.prompt_field'),
         ({"a.csv": "query,reply\na,b\n"}, "data.prompt_field"),
         ({"a.parquet": "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 999\n"}, "git lfs pull"),
-        ({"a.zip": zipped()}, "unpack"),
+        ({"a.zip": zipped()}, "out of an archive"),
         ({"train.bin": np.arange(32, 127, dtype="<u2").tobytes()}, "data.token_dtype"),
         ({"a.csv": EXAMPLES, "b.jsonl": DOCUMENTS}, "data.exclude.*data.weights"),
         ({"a.csv": EXAMPLES, "b.txt": "A book. " * 999}, "data.exclude.*data.weights"),
@@ -82,7 +82,7 @@ def test_a_hubs_card_is_not_one_of_the_texts(tmp_path):
         ({"a.csv": PNG, "b.csv": EXAMPLES}, "a.csv: this is a binary file"),
         ({"a.xlsx": zipped("[Content_Types].xml")}, "save it as CSV"),
         ({"names.json": '["a"]', "b.json": "{}\n"}, "names.json:1: expected a JSON object"),
-        ({"a.arrow": b"\xff\xff\xff\xff" + bytes(9)}, "to_parquet"),
+        ({"a.arrow": b"\xff\xff\xff\xff" + bytes(9)}, "save it as CSV"),
     ],
 )
 def test_a_folder_whose_data_cannot_be_read_does_not_train_on_its_card(tmp_path, contents, advice):
@@ -107,13 +107,11 @@ def test_a_workbook_is_named_as_one_in_data_and_in_prompts(tmp_path, content):
         list(read_prompts(tmp_path / "book"))
 
 
-@pytest.mark.parametrize(
-    ("name", "content", "reading"),
-    [("a.csv", EXAMPLES, Reading(("prompt", "completion"))), ("a.bin", bytes(8), Reading(token_dtype="uint16"))],
-)
-def test_a_setting_that_asks_for_one_kind_leaves_out_the_text_beside_it(tmp_path, name, content, reading):
-    found = survey(write(tmp_path, {name: content, "input.txt": "A book.", "prepare.py": "import x"}), reading)
-    assert (found.files, len(found.skipped)) == ([tmp_path / name], 2)
+def test_text_beside_token_files_is_refused_and_the_advice_works(tmp_path):
+    sources = write(tmp_path, {"a.bin": bytes(8), "input.txt": "A book."})
+    with pytest.raises(Mistake, match="--data.exclude 'input.txt'"):
+        survey(sources, Reading(token_dtype="uint16"))
+    assert survey(sources, Reading(token_dtype="uint16", exclude=("input.txt",))).files == [tmp_path / "a.bin"]
 
 
 def test_a_git_lfs_pointer_is_not_read_as_token_ids(tmp_path):
@@ -122,9 +120,11 @@ def test_a_git_lfs_pointer_is_not_read_as_token_ids(tmp_path):
         survey(sources, Reading(token_dtype="uint16"))
 
 
-def test_the_shells_expansion_of_a_data_sets_folder_gives_its_examples(tmp_path):
-    write(tmp_path, {name: PAPERS[name] for name in ("README.md", "dataset_infos.json")} | {"z.csv": EXAMPLES})
-    assert survey(sorted(tmp_path.iterdir()), Reading()).files == [tmp_path / "z.csv"]
+def test_the_advice_for_the_shells_expansion_of_a_data_sets_folder_works(tmp_path):
+    write(tmp_path, {"README.md": "# A card", "z.csv": EXAMPLES})
+    with pytest.raises(Mistake, match="--data.exclude 'README.md'"):
+        survey(sorted(tmp_path.iterdir()), Reading())
+    assert survey(sorted(tmp_path.iterdir()), Reading(exclude=("README.md",))).files == [tmp_path / "z.csv"]
 
 
 def test_token_files_are_told_from_other_arrays(tmp_path):

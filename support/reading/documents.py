@@ -10,18 +10,7 @@ import numpy as np
 
 from support.reading.files import BLOCK, HELP_TOPICS, Progress, byte_blocks, text_blocks
 from support.reading.kinds import Reading, read_rows, survey
-from support.reading.layouts import (
-    PER_TOKEN,
-    WEIGHTS,
-    LeftOut,
-    Row,
-    filled,
-    ids_and_labels,
-    interpret,
-    list_of,
-    refuse,
-    text_of,
-)
+from support.reading.layouts import PER_TOKEN, WEIGHTS, LeftOut, filled, ids_and_labels, interpret, list_of, text_of
 from support.reading.tally import Report
 from support.running.messages import Mistake, as_mistake
 
@@ -47,10 +36,8 @@ def read_documents(
         yield from ((str(path), text, True) for text in importlib.import_module("pydoc_data.topics").topics.values())
     elif rows := read_rows(path, [(text_field,), ("token_ids",)], WEIGHTS + PER_TOKEN, progress, encoding):
         for where, row in rows:
-            try:
+            with as_mistake(where):
                 content = _document(filled(row), text_field, report)
-            except Mistake as error:
-                raise Mistake(f"{where}: {error}") from None
             if len(content):
                 yield where, content, True
             else:
@@ -60,17 +47,14 @@ def read_documents(
         yield str(path), "", True
 
 
-def _document(row: Row, text_field: str, report: Report) -> str | np.ndarray:
+def _document(row: dict, text_field: str, report: Report) -> str | np.ndarray:
     ids = list_of(row, "token_ids") if "token_ids" in row else []
     others = row.keys() - {"token_ids" if ids else text_field}
     report.unused.update(others)
-    masks = PER_TOKEN if ids and ids_and_labels(row | {"token_ids": ids}, "token_ids")[1] != ids else ()
-    weights = [key for key in others.intersection(WEIGHTS) if str(row[key]) not in ("1", "1.0")]
-    refuse(
-        others,
-        [*weights, *(masks if ids else ["loss_mask"])],
-        'is honoured only in examples; give "input_ids", or use data.weights',
-    )
+    is_masked = ids_and_labels(row | {"token_ids": ids}, "token_ids")[1] != ids if ids else "loss_mask" in others
+    for key in others.intersection(WEIGHTS + PER_TOKEN):
+        if (key in WEIGHTS and str(row[key]) not in ("1", "1.0")) or (key in PER_TOKEN and is_masked):
+            raise Mistake(f'"{key}" is honoured only in examples; give "input_ids", use data.weights, or remove it')
     return np.array(ids) if ids else text_of(row, text_field)
 
 

@@ -87,8 +87,7 @@ def _expand(source: str, skipped: dict[str, str]) -> list[Path]:
     matches = [source] if os.path.lexists(source) else _glob(source)
     found = {name for match in matches for name in _walk(match, set(), skipped) if os.path.isfile(name)}
     if not found:
-        advice = "give a file, a folder with files in it, or a glob; if this is a pipe, save it to a file first"
-        raise FileNotFoundError(f"{source}: no files there; {advice}")
+        raise FileNotFoundError(f"{source}: no files there; give a file, a folder with files, or a glob, and no pipe")
     in_order = sorted(found, key=lambda name: (re.sub(r"\d+", lambda digits: digits[0].zfill(20), name), name))
     return [Path(os.path.abspath(name)) for name in in_order]
 

@@ -51,8 +51,7 @@ class Reading:
     @property
     def wanted(self) -> list[Layout]:
         """Each set of columns that makes a row of use."""
-        named = [self.fields] if self.fields else []
-        return [*named, (self.text_field,), ("token_ids",), *EXAMPLES]
+        return [layout for layout in (self.fields, (self.text_field,), ("token_ids",), *EXAMPLES) if layout]
 
     def rows(self, path: Path, progress: Progress = int) -> Rows | None:
         return read_rows(path, self.wanted, OTHER_FIELDS, progress, self.encoding)
@@ -102,8 +101,7 @@ def classify(path: Path, reading: Reading, columns: set[str]) -> str:
     if not start or TOKEN_FILE.match(start) or (reading.token_dtype and path.suffix.lower() == ".bin"):
         return "tokens" if start else "empty"
     if has_suffix(path, "bin|npy") and re.search(rb"[\0-\x08]", start):  # 16-bit ids would pass for UTF-16
-        advice = "for a .bin file without a header, set data.token_dtype to uint16 or uint32"
-        raise NotData(f"{path}: token ids must be whole numbers in one dimension, and not compressed; {advice}")
+        raise NotData(f"{path}: token ids are whole numbers in one dimension; for a .bin file, set data.token_dtype")
     rows = reading.rows(path)
     if rows is None:
         return "text"
@@ -169,9 +167,8 @@ def survey(sources: Sequence[str], reading: Reading) -> Survey:
 def _the_one_kind(kinds: dict[Path, str], origin: dict[Path, Path]) -> str:
     first = {kind.replace("documents", "text"): path for path, kind in reversed(kinds.items())}
     with_rows = {origin[path]: path for path in kinds if kinds[path] == "documents"}
-    for path in kinds:  # a data set with its loader, or a repository with a fixture?
-        if has_suffix(path, "py|sh") and origin[path] in with_rows:
-            first = {"rows": with_rows[origin[path]], "source code": path}
+    if code := [path for path in kinds if has_suffix(path, "py|sh") and origin[path] in with_rows]:
+        first = {"rows": with_rows[origin[code[0]]], "source code": code[0]}  # a data set's loader, or a test's rows?
     if len(first) > 1:
         (kind, path), (other_kind, other), *_ = sorted(first.items())
         raise Mistake(

@@ -54,7 +54,6 @@ ROLES = {
     **dict.fromkeys(["user", "human"], "user"),
     **dict.fromkeys(["assistant", "gpt", "chatgpt", "bot", "model"], "assistant"),
 }
-TOOL_ROLES = ("tool", "function", "function_call", "observation", "ipython")
 TURN_WEIGHTS = (*WEIGHTS, "train", "training", "loss", "loss_mask")  # 0 or false: the turn is context only
 TURN_FIELDS = ("role", "from", "content", "value", "masked", *TURN_WEIGHTS)
 # The keys of a turn or a part that change nothing of what was said, or of what is to be learnt.
@@ -65,7 +64,7 @@ BOOKKEEPING = re.compile(
 )
 # A CSV cell with a list of turns in it, as JSON or in Python's quotes.
 TURNS_IN_A_CELL = re.compile(
-    rf"""\s*\[\s*\{{(?=.*["'](role|from)["']\s*:\s*["'](?i:{"|".join([*ROLES, *TOOL_ROLES])})["'])"""
+    rf"""\s*\[\s*\{{(?=.*["'](role|from)["']\s*:\s*["'](?i:{"|".join(ROLES)})["'])"""
     r"""(?=.*["'](content|value)["']\s*:).*\}\s*\]\s*""",
     re.DOTALL,
 )
@@ -143,8 +142,7 @@ def _is_on(row: Row, key: str) -> bool:
 def _check_verdicts(row: Row, is_named: bool) -> None:
     """The fields that say whether a row is to be learnt at all."""
     if not is_named and not ("messages" in row and row["messages"] == row.get("chosen")):  # as in UltraFeedback
-        advice = "learn the good answers with --data.prompt_field prompt --data.response_field chosen"
-        refuse(row, PREFERENCES, f"belongs to preference training, which TRL does; {advice}")
+        refuse(row, PREFERENCES, "marks a preference; set --data.prompt_field prompt --data.response_field chosen")
     bad = [key for key in ("label", "kto_tag") if str(row.get(key)).strip().lower() in ("false", "0", "0.0", "-1")]
     refuse(row, bad, "marks this answer as one to avoid; remove such rows")
     refuse(row, UNSUPPORTED, "changes what this row means, and cannot be honoured; write it into the row")
@@ -158,8 +156,12 @@ def _conversation(row: Row, layout: Layout) -> list[Row]:
     refuse(row, MASKS, 'marks tokens, and this row has text; give its "input_ids"')
     turns = _turns(row, layout[0]) if len(layout) == 1 else _exchange(row, *layout)
     questions = [turn for turn in turns if turn["role"] == "user"]
-    passages = [_text(row, key) for key in PASSAGES if key in row and key not in layout]
-    passages = [text for text in passages if text and not _is_quoted(text, layout, turns)]
+    # Many data sets keep the columns that their conversations were made from, and those must not come twice.
+    passages = []
+    for text in (_text(row, key) for key in PASSAGES if key in row and key not in layout):
+        is_own = len(layout) == 2 and (layout[0] == "instruction" or len(text) < 20)  # a short match is chance
+        if text and (is_own or not any(text in turn["content"] for turn in turns if turn["role"] != "assistant")):
+            passages.append(text)
     if questions:
         questions[0]["content"] = "\n\n".join(text for text in [questions[0]["content"], *passages] if text)
     has_answer = any(turn["role"] == "assistant" and turn["content"].strip() for turn in turns)
@@ -168,7 +170,9 @@ def _conversation(row: Row, layout: Layout) -> list[Row]:
     opening = turns[:1] if turns[0]["role"] == "system" else []
     system = [{"role": "system", "content": _text(row, key)} for key in SYSTEM if key in row and key not in layout]
     system = [turn for turn in system if turn["content"] not in [first["content"] for first in opening]]
-    history = [turn for item in list_of(row, "history") for turn in _unpaired(item)]
+    history = list_of(row, "history")
+    if all(isinstance(item, list) and len(item) == 2 for item in history):  # pairs of question and answer
+        history = [{"role": ("user", "assistant")[i], "content": pair[i]} for pair in history for i in (0, 1)]
     return system + opening + _without_loss(_turns({"history": history}, "history")) + turns[len(opening) :]
 
 
@@ -187,18 +191,6 @@ def _column(row: Row, key: str, role: str) -> list[Row]:
     if is_turns or (isinstance(value, str) and TURNS_IN_A_CELL.fullmatch(value)):
         return _turns(row, key)
     return [{"role": role, "content": _text(row, key)}]
-
-
-def _is_quoted(passage: str, layout: Layout, turns: list[Row]) -> bool:
-    """Many data sets keep the columns that their conversations were made from, and those must not come twice."""
-    is_own = len(layout) == 2 and (layout[0] == "instruction" or len(passage) < 20)  # a short match is chance
-    return not is_own and any(passage in turn["content"] for turn in turns if turn["role"] != "assistant")
-
-
-def _unpaired(item: Any) -> list[Any]:
-    if isinstance(item, list) and len(item) == 2:
-        return [{"role": "user", "content": item[0]}, {"role": "assistant", "content": item[1]}]
-    return [item]
 
 
 def _without_loss(turns: list[Row]) -> list[Row]:
@@ -226,10 +218,8 @@ def _turns(row: Row, key: str) -> list[Row]:
         role = str(given.get("role") or given.get("from", "")).lower()
         if not role:
             raise Mistake(f'"{key}" must be a list of turns, and turn {number} needs a role and content')
-        if role in TOOL_ROLES or "tool_calls" in given or "function_call" in given:
-            raise LeftOut("with tool calls")
-        if role not in ROLES:
-            raise LeftOut("with a role other than system, user and assistant")
+        if role not in ROLES or "tool_calls" in given or "function_call" in given:
+            raise LeftOut("with tool calls, or a role other than system, user and assistant")
         turn: Row = {"role": ROLES[role], "content": _text(given, "content", "value")}
         weights = [_is_on(given, name) for name in TURN_WEIGHTS if name in given]
         has_loss = all(weights) and not ("masked" in given and _is_on(given, "masked"))
@@ -245,8 +235,8 @@ def check_turn_keys(turns: list[Row], template: str) -> list[str]:
     """A turn's other keys are for the chat template, whose source this is. Returns those that change nothing."""
     keys = dict.fromkeys(key for turn in turns for key in turn if key not in TURN_FIELDS)
     unread = [key for key in keys if not re.search(rf"""\.{re.escape(key)}\b|['"]{re.escape(key)}['"]""", template)]
-    problem = "is in a turn, and the chat template does not read it; write it into the content, choose another template"
-    refuse(keys, [key for key in unread if not BOOKKEEPING.fullmatch(key)], problem)
+    unknown = [key for key in unread if not BOOKKEEPING.fullmatch(key)]
+    refuse(keys, unknown, "is in a turn, and the chat template does not read it; write it into the turn's content")
     return unread
 
 
