@@ -36,8 +36,10 @@ def read_documents(
         yield from ((str(path), text, True) for text in importlib.import_module("pydoc_data.topics").topics.values())
     elif rows := read_rows(path, [(text_field,), ("token_ids",)], WEIGHTS + PER_TOKEN, progress, encoding):
         for where, row in rows:
-            with as_mistake(where):
+            try:
                 content = _document(filled(row), text_field, report)
+            except Mistake as error:
+                raise Mistake(f"{where}: {error}") from None
             if len(content):
                 yield where, content, True
             else:

@@ -72,13 +72,10 @@ def find_files(
 
 def is_excluded(path: Path, patterns: Sequence[str], source: Path | None = None) -> bool:
     """A glob matches the end of a file's path, or of the path of a folder that the file lies in below `source`."""
-    folders = [folder for folder in path.parents if source and not source.is_relative_to(folder)]
-    for pattern in as_list(patterns):
-        pattern = str(absolute(pattern)) if pattern.startswith(("/", "~", "../")) else os.path.normpath(pattern)
-        spellings = {pattern.replace("**/", "*/" * depth) for depth in range(len(path.parts))} - {"", "."}
-        if any(place.match(spelling) for place in [path, *folders] for spelling in spellings):
-            return True
-    return False
+    places = [path, *(folder for folder in path.parents if source and not source.is_relative_to(folder))]
+    globs = [str(absolute(p)) if p.startswith(("/", "~", "../")) else os.path.normpath(p) for p in as_list(patterns)]
+    spellings = {pattern.replace("**/", "*/" * depth) for pattern in globs for depth in range(len(path.parts))}
+    return any(place.match(spelling) for place in places for spelling in spellings - {"", "."})
 
 
 def _expand(source: str, skipped: dict[str, str]) -> list[Path]:

@@ -89,7 +89,7 @@ def quoted(names: Iterable[str]) -> str:
 
 def text_of(row: Row, key: str) -> str:
     """A field as text, which a number is too, since a CSV cannot tell them apart."""
-    value = filled({key: row.get(key)}).get(key, "")
+    value = row[key] if row.get(key) not in (None, []) and row[key] == row[key] else ""  # NaN is not itself
     if type(value) not in (str, int, float) or (not str(value).isascii() and re.search("[\ud800-\udfff]", str(value))):
         raise Mistake(f'"{key}" must be text, and hold no half of a surrogate pair')
     return str(value)
