@@ -11,8 +11,6 @@ An adapter is two parameters and a hook on the linear layer that it adapts, so t
 class, and its weight may be of any kind.
 """
 
-import math
-from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -35,16 +33,15 @@ def _add_adapter(layer: Any, inputs: tuple[Tensor], output: Tensor) -> Tensor:
 
 def initial_a(shape: torch.Size, generator: torch.Generator | None = None) -> Tensor:
     """As nn.Linear draws its weights. B starts at zero, so training starts from the base model."""
-    return (2 * torch.rand(shape, generator=generator) - 1) / math.sqrt(shape[1])
+    return (2 * torch.rand(shape, generator=generator) - 1) / shape[1] ** 0.5
 
 
-def attach(model: nn.Module, rank: int, alpha: float, targets: Iterable[str], dropout: float = 0.0) -> None:
+def attach(model: nn.Module, rank: int, alpha: float, targets: Any, dropout: float = 0.0) -> None:
     """Freeze the model, and give fp32 adapters to the linear layers whose names end in one of `targets`."""
     if any("lora_" in name or p._post_accumulate_grad_hooks for name, p in model.named_parameters()):
         raise ValueError("attach adapters before step_in_backward, and only once: merge those that the model has")
-    layers = _find_layers(model, targets)
-    for p in model.parameters():
-        p.requires_grad = False
+    layers = _find_layers(model, [targets] if isinstance(targets, str) else list(targets))
+    for p in model.requires_grad_(False).parameters():
         vars(p)["is_lora_base"] = True
     for layer in layers:
         layer.lora_A = nn.Parameter(initial_a(torch.Size([rank, layer.in_features])).to(layer.weight.device))
@@ -52,6 +49,7 @@ def attach(model: nn.Module, rank: int, alpha: float, targets: Iterable[str], dr
         layer.lora_scale = alpha / rank
         layer.lora_dropout = dropout
         layer.lora_hook = layer.register_forward_hook(_add_adapter)
+    register_optimizer_step_pre_hook(_refuse_an_older_optimizer)
 
 
 def merged(weight: Tensor, a: Tensor, b: Tensor, scale: float) -> Tensor:
@@ -73,27 +71,19 @@ def merge(model: Any) -> None:
         del layer.lora_A, layer.lora_B, layer.lora_hook
 
 
-def _find_layers(model: nn.Module, targets: Iterable[str]) -> list[Any]:
-    linears = {f".{name}": layer for name, layer in model.named_modules() if isinstance(layer, nn.Linear)}
-    endings = tuple(f".{target}" for target in ([targets] if isinstance(targets, str) else targets))
-    for ending in endings:
-        if not any(name.endswith(ending) for name in linears):
+def _find_layers(model: nn.Module, targets: list[str]) -> list[Any]:
+    # Merging would change a tied embedding too. Our head and nn.MultiheadAttention's out_proj never run their hooks.
+    kinds = nn.Embedding | nn.modules.linear.NonDynamicallyQuantizableLinear
+    barred = {getattr(model, "head_weight", None), *(m.weight for m in model.modules() if isinstance(m, kinds))}
+    linears = {name: m for name, m in model.named_modules() if isinstance(m, nn.Linear) and m.weight not in barred}
+    for target in targets:
+        if not any(f".{name}".endswith(f".{target}") for name in linears):
             known = ", ".join(dict.fromkeys(name.rpartition(".")[2] for name in linears))
-            raise ValueError(f"the LoRA target {ending[1:]!r} is not a linear layer of this model, which has {known}")
-    chosen = {name[1:]: layer for name, layer in linears.items() if name.endswith(endings)}
-    embeddings = {module.weight for module in model.modules() if isinstance(module, nn.Embedding)}
-    for name, layer in chosen.items():
-        if layer.weight in embeddings:
-            raise ValueError(f"{name} is tied to the embedding, which merging its adapter would change too")
-        is_in_attention = isinstance(layer, nn.modules.linear.NonDynamicallyQuantizableLinear)  # MultiheadAttention's
-        if is_in_attention or layer.weight is getattr(model, "head_weight", None):
-            raise ValueError(f"the model uses {name}'s weight and never calls it, so an adapter there would do nothing")
-    return list(chosen.values())
+            raise ValueError(f"{target!r} is not a linear layer, or {target} is tied or never called; adapt {known}")
+    return [layer for name, layer in linears.items() if any(f".{name}".endswith(f".{target}") for target in targets)]
 
 
-@register_optimizer_step_pre_hook
 def _refuse_an_older_optimizer(optimizer: Optimizer, *_: Any) -> None:
-    """It holds no adapter, so nothing would be learnt."""
     held = [p for group in optimizer.param_groups for p in group["params"]]
     if held and all(hasattr(p, "is_lora_base") and not p.requires_grad for p in held):
-        raise ValueError("this optimizer holds only weights that LoRA has frozen; make it after attach")
+        raise ValueError("this optimizer holds no adapter, so nothing would be learnt; make it after attach")

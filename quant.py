@@ -24,19 +24,16 @@ The contract with optim.py: a weight that has the method `store` is int8. `dequa
 `store(new, noise)` writes it, so other optimizers cannot. A weight that has `latent` only wraps those floats.
 """
 
-import math
 import os
+import re
 import warnings
-import zlib
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
 aten = torch.ops.aten
 MATMULS = ("output", "input_grad", "weight_grad")
@@ -108,11 +105,10 @@ def _scaled_matmul(a: Tensor, codes: Tensor, scale: Tensor | int, is_ternary: bo
 
 
 class _Linear(torch.autograd.Function):
-    """Backward treats every rounding as the identity: the straight-through estimator."""
+    """(tokens, in) @ (out, in).T. Backward treats every rounding as the identity: the straight-through estimator."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Any) -> Tensor:
-        """x @ weight.T, for x of (tokens, in) and a weight of (out, in)."""
         ctx.save_for_backward(x, weight)
         if "output" not in weight.recipe.matmuls:
             return x @ weight.dequantize().to(x.dtype).T
@@ -123,12 +119,10 @@ class _Linear(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
         x, weight = ctx.saved_tensors
         x_grad = _input_gradient(grad, weight) if ctx.needs_input_grad[0] else None
-        weight_grad = _weight_gradient(grad, x, weight.recipe) if ctx.needs_input_grad[1] else None
-        return x_grad, weight_grad
+        return x_grad, _weight_gradient(grad, x, weight.recipe) if ctx.needs_input_grad[1] else None
 
 
 def _input_gradient(grad: Tensor, weight: Any) -> Tensor:
-    """grad @ weight"""
     if "input_grad" not in weight.recipe.matmuls:
         return grad @ weight.dequantize().to(grad.dtype)
     if weight.recipe.mode == "int8_mixed":
@@ -138,22 +132,18 @@ def _input_gradient(grad: Tensor, weight: Any) -> Tensor:
 
 
 def _weight_gradient(grad: Tensor, x: Tensor, recipe: Recipe) -> Tensor:
-    """grad.T @ x"""
     if "weight_grad" in recipe.matmuls:
         return _scaled_matmul(grad.T, *quantize(x, dim=0))
     if recipe.mode == "bitnet" and "output" in recipe.matmuls:  # the input that the weights really met
-        codes, scale = quantize(x)
-        x = (codes * scale).to(x.dtype)
+        x = torch.mul(*quantize(x)).to(x.dtype)
     return grad.T @ x
 
 
 def _linear(x: Tensor, weight: Any, bias: Tensor | None = None) -> Tensor:
-    """What F.linear does with a converted weight."""
     if not x.is_meta and torch.is_autocast_enabled(x.device.type):
         x = x.to(torch.get_autocast_dtype(x.device.type))
     rows = x.reshape(-1, x.shape[-1])
-    is_inference = weight.recipe.mode == "int8" and not torch.is_grad_enabled()
-    out = _infer(rows, weight) if is_inference else _Linear.apply(rows, weight)
+    out = _infer(rows, weight) if weight.recipe.mode == "int8" else _Linear.apply(rows, weight)
     out = out.to(x.dtype).reshape(*x.shape[:-1], out.shape[1])
     return out if bias is None else out + bias.to(x.dtype)
 
@@ -161,14 +151,8 @@ def _linear(x: Tensor, weight: Any, bias: Tensor | None = None) -> Tensor:
 # Converting a model.
 
 
-def convert(
-    model: nn.Module,
-    mode: str,
-    matmuls: Iterable[str] | None = None,
-    gather_dtype: torch.dtype | None = None,
-    norm_eps: float = 1e-5,
-) -> None:
-    """Convert the linear layers in place. `gather_dtype` is what FSDP sends int8_mixed in.
+def convert(model: nn.Module, mode: str, matmuls: Any = None, gather_dtype: Any = None, norm_eps: float = 1e-5) -> None:
+    """Convert the linear layers in place. `matmuls` are some of MATMULS, and FSDP sends int8_mixed in `gather_dtype`.
 
     The output layer stays in floats, except in mode "int8". It is the one with `model.head_weight`, which may be None,
     or else the last of several. A warning names each matrix that is left, but for embeddings and their head.
@@ -176,23 +160,23 @@ def convert(
     matmuls = MODES.get(mode, ()) if matmuls is None else tuple(matmuls)
     if mode not in MODES or {*matmuls} - {*MATMULS}:
         raise ValueError(f"the mode is one of {', '.join(MODES)}, and matmuls are among {', '.join(MATMULS)}")
-    if any(isinstance(p, _Weight) or p._post_accumulate_grad_hooks for p in model.parameters()):
+    if any(isinstance(p, Weight) or p._post_accumulate_grad_hooks for p in model.parameters()):
         raise ValueError("convert a model only once, and before step_in_backward")
     layers = _layers_to_convert(model, mode)
     if mode in BITNETS:
         _add_norms(model, layers, norm_eps)
     _replace_weights(layers.values(), lambda old: _converted(old, Recipe(mode, matmuls, len(old), gather_dtype)))
+    torch.serialization.add_safe_globals([Weight, IntWeight, Recipe])  # so that a default torch.load opens them
     tables = [module.weight.shape for module in model.modules() if isinstance(module, nn.Embedding)]
-    floats = {name: p for name, p in model.named_parameters() if not isinstance(p, _Weight)}
-    left = [name for name, p in floats.items() if p.ndim > 1 and p.shape not in tables]
-    if left:
+    matrices = {name: p for name, p in model.named_parameters() if p.ndim > 1 and p.shape not in tables}
+    if left := [name for name, p in matrices.items() if not isinstance(p, Weight)]:
         warnings.warn(f"convert leaves these in floats: {', '.join(left)}", stacklevel=2)
 
 
 def unconvert(model: nn.Module) -> None:
     """Give the int8 layers plain weights again. A BitNet stays as it is, since no plain layer computes as it does."""
-    layers: list[Any] = [layer for layer in model.modules() if isinstance(getattr(layer, "weight", None), _Weight)]
-    _replace_weights([layer for layer in layers if layer.weight.recipe.mode not in BITNETS], lambda old: old.floats())
+    layers: list[Any] = [layer for layer in model.modules() if isinstance(getattr(layer, "weight", None), Weight)]
+    _replace_weights([layer for layer in layers if layer.weight.recipe.mode not in BITNETS], Weight.floats)
 
 
 def _layers_to_convert(model: nn.Module, mode: str) -> dict[str, Any]:
@@ -203,16 +187,13 @@ def _layers_to_convert(model: nn.Module, mode: str) -> dict[str, Any]:
     weights = {m.weight for m in linears if not isinstance(m, nn.modules.linear.NonDynamicallyQuantizableLinear)}
     embeddings = {layer.weight for layer in modules.values() if isinstance(layer, nn.Embedding)}
     chosen = weights | {head} if mode == "int8" else weights - {head} - embeddings
-    layers = {name: layer for name, layer in modules.items() if layer.weight in chosen}
-    if not layers:
-        raise ValueError("there is nothing to convert: this model has no nn.Linear besides its output layer")
-    return layers
+    return {name: layer for name, layer in modules.items() if layer.weight in chosen}
 
 
 def _converted(floats: Tensor, recipe: Recipe) -> Tensor:
     if recipe.mode in ("int8_mixed", "bitnet"):
-        return FloatWeight([floats], recipe, floats.shape, floats.dtype)
-    return IntWeight(_codes_to_store(floats, recipe), recipe, floats.shape, floats.dtype)
+        return Weight([floats], floats.shape, recipe, floats.dtype)
+    return IntWeight(_codes_to_store(floats, recipe), floats.shape, recipe, floats.dtype)
 
 
 def _codes_to_store(floats: Tensor, recipe: Recipe, noise: Tensor | None = None) -> tuple[Tensor, Tensor]:
@@ -223,24 +204,17 @@ def _codes_to_store(floats: Tensor, recipe: Recipe, noise: Tensor | None = None)
 
 
 def _replace_weights(layers: Iterable[Any], change: Callable[[Any], Tensor]) -> None:
+    def refuse(*_: Any) -> None:  # an older optimizer would step the old weights, and the model's would never move
+        raise ValueError("convert or unconvert has replaced this weight; make the optimizer after them")
+
     new: dict[Tensor, nn.Parameter] = {}  # so that tied weights stay tied
     for layer in layers:
         old = layer.weight
         layer.weight = new.setdefault(old, nn.Parameter(change(old.detach()), old.requires_grad))
-        old.is_replaced = True
-
-
-@register_optimizer_step_pre_hook
-def _refuse_an_older_optimizer(optimizer: Optimizer, *_: Any) -> None:
-    """It would step weights that the model no longer has, and the model's own would never move."""
-    if any(hasattr(p, "is_replaced") for group in optimizer.param_groups for p in group["params"]):
-        raise ValueError("this optimizer holds weights that convert or unconvert has replaced; make it after them")
+        old.__class__ = type("Replaced", (type(old),), {"grad": property(refuse, refuse)})
 
 
 # A BitNet normalizes the input of every projection, and has no other norms in its blocks.
-
-NORM_BEFORE = dict.fromkeys(["q_proj", "k_proj", "v_proj"], "input_layernorm")
-NORM_BEFORE |= dict.fromkeys(["gate_proj", "up_proj"], "post_attention_layernorm")
 
 
 def _add_norms(model: nn.Module, layers: dict[str, Any], eps: float) -> None:
@@ -257,10 +231,9 @@ def _add_norms(model: nn.Module, layers: dict[str, Any], eps: float) -> None:
 
 def former_norm(name: str) -> str | None:
     """For "layers.0.mlp.up_proj.norm.weight", the norm of a plain Llama that it inherits from, if any."""
-    parts = name.split(".")
-    if len(parts) < 3 or parts[-3] not in NORM_BEFORE:
-        return None
-    return ".".join([*parts[:-4], NORM_BEFORE[parts[-3]], "weight"])
+    former = re.sub(r"\w+\.[qkv]_proj\.norm", "input_layernorm", name)
+    former = re.sub(r"\w+\.(gate|up)_proj\.norm", "post_attention_layernorm", former)
+    return former if former != name else None
 
 
 def _norm_first(layer: Any, inputs: tuple[Tensor]) -> Tensor:
@@ -272,80 +245,68 @@ def _save_latent(_layer: Any, state: dict[str, Tensor], prefix: str, _metadata: 
     state[f"{prefix}weight"] = getattr(state[f"{prefix}weight"], "latent", state[f"{prefix}weight"])
 
 
-# The weights. Most of the base class is what torch.compile and FSDP ask of any tensor subclass.
+# The weights. Most of this is what torch.compile and FSDP ask of any tensor subclass.
+
+COPIES = (aten.detach, aten.alias, aten.clone, aten._to_copy, aten.empty_like)
 
 
-class _Weight(Tensor):
+class Weight(Tensor):
     """Looks like a float matrix, and holds the plain tensors that are named in PARTS, each with a row for a row."""
 
-    PARTS: tuple[str, ...]
-    quantized: Callable[[], tuple[Tensor, Tensor]]  # int8 codes and a column of scales
+    PARTS: tuple[str, ...] = ("latent",)  # floats for the optimizer, which are rounded afresh for each matmul
 
-    @staticmethod
-    def __new__(cls: Any, parts: Any, recipe: Recipe, shape: Any, dtype: torch.dtype) -> Any:
+    def __new__(cls: Any, parts: Any, shape: Any, recipe: Recipe, dtype: torch.dtype) -> Any:
         return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=parts[0].device)
 
-    def __init__(self, parts: Any, recipe: Recipe, shape: Any, dtype: torch.dtype) -> None:
+    def __init__(self, parts: Any, shape: Any, recipe: Recipe, dtype: torch.dtype) -> None:
         self.recipe = recipe
-        for name, part in zip(self.PARTS, parts, strict=True):
-            setattr(self, name, part)
+        vars(self).update(zip(self.PARTS, parts, strict=True))
 
     def parts(self) -> list[Tensor]:
         return [getattr(self, name) for name in self.PARTS]
 
-    def dequantize(self) -> Tensor:
-        codes, scale = self.quantized()
-        return codes * scale
+    def quantized(self: Any) -> tuple[Tensor, Tensor]:
+        return ternarize(self.latent) if self.recipe.mode == "bitnet" else quantize(self.latent)
 
-    def floats(self) -> Tensor:
-        """What an operator sees that knows nothing of this class."""
-        return self.dequantize().to(self.dtype).view(self.shape)
+    def dequantize(self: Any) -> Tensor:
+        return self.latent if self.recipe.mode == "int8_mixed" else torch.mul(*self.quantized())
+
+    def floats(self: Any) -> Tensor:
+        return (self.dequantize().to(self.dtype) if isinstance(self, IntWeight) else self.latent).view(self.shape)
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is F.linear and isinstance(args[1], _Weight):
+        if func is F.linear and isinstance(args[1], Weight):
             return _linear(*args, **(kwargs or {}))
         if func is F.embedding and isinstance(args[1], IntWeight):  # tied to an int8 head
             return (args[1].codes[args[0]] * args[1].scale[args[0]]).to(args[1].dtype)
-        if func is torch.autograd.grad:
-            return _gradients(*args, **kwargs)
+        if func is torch.autograd.grad:  # with the subclass left on, so that a recomputed block rounds as before
+            return func(args[0], [torch.autograd.graph.get_gradient_edge(x) for x in args[1]], **kwargs)
         with torch._C.DisableTorchFunctionSubclass():
             return func(*args, **(kwargs or {}))
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any, kwargs: Any) -> Any:  # type: ignore[override]
         """Moving, copying and cutting into rows keep the subclass. Any other operator sees plain floats."""
-        self = args[0]
-        kwargs = kwargs or {}
-        result = self._as_subclass(func, args[1:], kwargs) if isinstance(self, _Weight) and self.ndim == 2 else None
-        if result is not None:
-            return result
+        self, *rest = args
         if isinstance(self, IntWeight) and func is aten.copy_.default:
-            self.store(args[1] if isinstance(args[1], IntWeight) else args[1].to(self.device))
-            return self
+            return self.store(rest[0] if isinstance(rest[0], IntWeight) else rest[0].to(self.device))
         if func._schema.is_mutable and isinstance(self[0] if isinstance(self, list) else self, IntWeight):
             raise TypeError(f"{func} cannot update int8 weights; use an optimizer from optim.py, which calls `store`")
-        result = func(*_as_floats(args), **kwargs)
-        return self if isinstance(self, FloatWeight) and result is self.latent else result  # in place, or not
-
-    def _as_subclass(self, func: Any, args: Any, kwargs: Any) -> Any:
-        """The result of an operator that keeps the subclass, or None for any other."""
-        if func is aten.view.default and args[0] == [-1]:  # FSDP holds on to a flat alias of each shard
-            return type(self)(self.parts(), self.recipe, (self.numel(),), self.dtype)
-        if func is aten.split.Tensor and args[1:] in ((), (0,)):
-            return [self[start : start + args[0]] for start in range(0, len(self), args[0])]
-        dtype = kwargs.get("dtype") or self.dtype
-        options = kwargs if isinstance(self, FloatWeight) else {k: v for k, v in kwargs.items() if k != "dtype"}
-        is_copy = func.overloadpacket in (aten.detach, aten.alias, aten.clone, aten._to_copy, aten.empty_like)
-        if is_copy or (func is aten.slice.Tensor and args[:1] in ((), (0,))):
-            parts = [func(part, *args, **options) for part in self.parts()]
-        elif func is aten.new_zeros.default and len(args[0]) == 2:
-            parts = [part.new_zeros(args[0][0], part.shape[1], **options) for part in self.parts()]
-        elif func in (aten.view.default, aten.as_strided.default) and tuple(args[0]) == self.shape:
-            parts = [part.detach() for part in self.parts()]
+        op = func.overloadpacket if isinstance(self, Weight) and self.ndim == 2 else None
+        if op is aten.split and rest[1:] in ([], [0]):
+            return [self[start : start + rest[0]] for start in range(0, len(self), rest[0])]
+        if op in (aten.view, aten.as_strided) and rest[0] in (list(self.shape), [-1]):
+            shape = (self.numel(),) if rest[0] == [-1] else self.shape  # FSDP holds on to a flat alias of each shard
+            return type(self)([part.detach() for part in self.parts()], shape, self.recipe, self.dtype)
+        options = {key: value for key, value in kwargs.items() if key != "dtype" or not isinstance(self, IntWeight)}
+        if op in COPIES or (op is aten.slice and rest[:1] in ([], [0])):
+            parts = [func(part, *rest, **options) for part in self.parts()]
+        elif op is aten.new_zeros and len(rest[0]) == 2:
+            parts = [part.new_zeros(rest[0][0], part.shape[1], **options) for part in self.parts()]
         else:
-            return None
-        return type(self)(parts, self.recipe, (len(parts[0]), self.shape[1]), dtype)
+            return func(*torch.utils._pytree.tree_map_only(Weight, Weight.floats, args), **kwargs)
+        return type(self)(parts, (len(parts[0]), self.shape[1]), self.recipe, kwargs.get("dtype") or self.dtype)
 
     # torch.compile takes a subclass apart, and puts it together again.
 
@@ -353,107 +314,59 @@ class _Weight(Tensor):
         return list(self.PARTS), (self.recipe, self.dtype)
 
     @classmethod
-    def __tensor_unflatten__(cls, parts: dict[str, Tensor], context: Any, shape: Any, _strides: Any) -> "_Weight":
-        recipe, dtype = context
-        return cls([parts[name] for name in cls.PARTS], recipe, shape, dtype)
+    def __tensor_unflatten__(cls, parts: dict[str, Tensor], context: Any, shape: Any, _strides: Any) -> "Weight":
+        return cls([parts[name] for name in cls.PARTS], shape, *context)
 
     def __repr__(self) -> str:  # type: ignore[override]
-        return f"{type(self).__name__}({self.recipe.mode}, {list(self.shape)}, {self.dtype})"
+        return f"{type(self).__name__}({self.recipe}, {list(self.shape)}, {self.dtype}, {self.device})"
 
     def _stable_hash_for_caching(self) -> str:
         """The compiler's cache does not look inside F.linear. Without the source here, it would outlive an edit."""
-        source = zlib.crc32(Path(__file__).read_bytes())
         strides = [part.stride() for part in self.parts()]
-        return f"{self!r} {self.recipe} {self.requires_grad} {self.device} {CPU_KERNEL} {strides} {source}"
+        return f"{self!r} {self.requires_grad} {strides} {CPU_KERNEL} {Path(__file__).read_bytes()!r}"
 
-    # FSDP asks what to send, and then hands back what all the ranks sent.
-
-    def to_send(self, mesh: Any) -> list[Tensor]:
-        return self.parts()
+    # FSDP asks what to send and what to keep, and then hands back what all the ranks sent.
 
     def fsdp_pre_all_gather(self, mesh: Any) -> tuple[list[Tensor], list[Tensor]]:
-        """What to gather, and what to hand back as it is."""
-        padding = math.ceil(self.recipe.rows / mesh.size()) - len(self)  # short shards are padded to equal length
-        parts = [F.pad(part, (0, 0, 0, padding)).contiguous() for part in self.to_send(mesh)]
-        if mesh.size() == 1:  # in a group of one, FSDP passes on only the first tensor, and the scales would be lost
-            return parts[:1], parts[1:]
-        return parts, []
+        parts = self.parts()
+        if self.recipe.mode == "int8_mixed":
+            parts = [parts[0].to(self.recipe.gather_dtype or self.dtype)]
+        if self.recipe.mode == "bitnet":
+            total = parts[0].float().abs().sum()  # a mean of the shards' means would be wrong for uneven shards
+            torch.distributed.all_reduce(total, group=mesh.get_group())
+            codes, scale = ternarize(parts[0], total / (self.recipe.rows * self.shape[1]))
+            parts = [pack(codes), scale]
+        padding = (self.recipe.rows + mesh.size() - 1) // mesh.size() - len(self)  # up to the longest shard's rows
+        parts = [F.pad(part, (0, 0, 0, padding)).contiguous() for part in parts]
+        # In a group of one, FSDP passes on only the first tensor, and the scales would be lost.
+        return (parts[:1], parts[1:]) if mesh.size() == 1 else (parts, [])
 
     def fsdp_post_all_gather(self, parts: list[Tensor], kept: list[Tensor], dtype: torch.dtype, out: Any = None) -> Any:
         if out is not None:  # later gathers refill the same memory
-            if kept:
-                out.scale.data.copy_(kept[0])
-            return None
+            return out.scale.data.copy_(kept[0]) if kept else None
         parts = [part[: self.recipe.rows] for part in (*parts, *kept)]
-        kind = IntWeight if len(parts) == 2 else FloatWeight
-        return kind(parts, self.recipe, (self.recipe.rows, self.shape[1]), dtype), ()
+        kind = IntWeight if len(parts) == 2 else Weight
+        return kind(parts, (self.recipe.rows, self.shape[1]), self.recipe, dtype), ()
 
 
-class FloatWeight(_Weight):
-    """Floats for the optimizer, which are rounded afresh for each matmul."""
-
-    PARTS = ("latent",)
-    latent: Tensor
-
-    def floats(self) -> Tensor:
-        return self.latent if self.ndim == 2 else self.latent.view(-1)
-
-    def quantized(self) -> tuple[Tensor, Tensor]:
-        return ternarize(self.latent) if self.recipe.mode == "bitnet" else quantize(self.latent)
-
-    def dequantize(self) -> Tensor:
-        return super().dequantize() if self.recipe.mode == "bitnet" else self.latent
-
-    def to_send(self, mesh: Any) -> list[Tensor]:
-        if self.recipe.mode != "bitnet":
-            return [self.latent.to(self.recipe.gather_dtype or self.dtype)]
-        total = self.latent.float().abs().sum()  # a mean of the shards' means would be wrong for uneven shards
-        dist.all_reduce(total, group=mesh.get_group())
-        codes, scale = ternarize(self.latent, total / (self.recipe.rows * self.shape[1]))
-        return [pack(codes), scale]
-
-
-class IntWeight(_Weight):
+class IntWeight(Weight):
     """Codes and a scale for each row, and no float copy. uint8 codes are packed ternary ones."""
 
     PARTS = ("codes", "scale")
-    codes: Tensor
-    scale: Tensor
 
-    def quantized(self) -> tuple[Tensor, Tensor]:
-        if self.codes.dtype == torch.uint8:
-            return unpack(self.codes, self.shape[1]), self.scale
-        return self.codes, self.scale
+    def quantized(self: Any) -> tuple[Tensor, Tensor]:
+        return unpack(self.codes, self.shape[1]) if self.codes.dtype == torch.uint8 else self.codes, self.scale
 
-    def store(self, new: Tensor, noise: Tensor | None = None) -> None:
+    def store(self: Any, new: Tensor, noise: Tensor | None = None) -> Tensor:
         codes, scale = new.parts() if isinstance(new, IntWeight) else _codes_to_store(new, self.recipe, noise)
         self.codes.copy_(codes)
         self.scale.copy_(scale)
-
-
-torch.serialization.add_safe_globals([FloatWeight, IntWeight, Recipe])  # so that a default torch.load opens them
-
-
-def _gradients(outputs: Any, inputs: list[Tensor], materialize_grads: bool, **options: Any) -> tuple[Any, ...]:
-    """torch.autograd.grad, with the subclass left on: a block that is recomputed in backward must round as before."""
-    edges = [torch.autograd.graph.get_gradient_edge(x) for x in inputs]
-    gradients = torch.autograd.grad(outputs, edges, **options)
-    return tuple(  # torch does not fill in zeros for edges
-        torch.zeros(x.shape, dtype=x.dtype, device=x.device) if grad is None and materialize_grads else grad
-        for x, grad in zip(inputs, gradients, strict=True)
-    )
-
-
-def _as_floats(argument: Any) -> Any:
-    if isinstance(argument, list | tuple):
-        return [_as_floats(item) for item in argument]
-    return argument.floats() if isinstance(argument, _Weight) else argument
+        return self
 
 
 def plain_tensors(weight: Tensor) -> dict[str, Tensor]:
     """What to save for a weight, by the suffix to give its name. Checkpoints cannot hold subclasses."""
-    parts = weight.parts() if isinstance(weight, _Weight) else [weight]
-    return dict(zip(("", "_scale"), parts, strict=False))
+    return dict(zip(("", "_scale"), weight.parts(), strict=False)) if isinstance(weight, Weight) else {"": weight}
 
 
 # The kernels.
@@ -486,8 +399,7 @@ def int_matmul(a: Tensor, b: Tensor, kernel: str, top: int = 127) -> Tensor:
     if inner > 2**16:  # an int32 sum of more products could overflow
         parts = zip(a.split(2**16, 1), b.split(2**16), strict=True)
         return torch.stack([int_matmul(x, y, kernel, top).long() for x, y in parts]).sum(0)
-    least = 2 if a.is_cpu and kernel == "int_mm" else 1
-    if kernel == "reference" or rows < least or inner < least or columns < least:
+    if kernel == "reference" or min(rows, inner, columns) < (2 if a.is_cpu and kernel == "int_mm" else 1):
         return (a.cpu().double() @ b.cpu().double()).to(a.device, torch.int32)  # doubles hold these sums exactly
     if kernel == "onednn":
         return torch.ops.flatllama.onednn_mm(a, b, top)
@@ -504,8 +416,7 @@ def int_matmul(a: Tensor, b: Tensor, kernel: str, top: int = 127) -> Tensor:
 
 @torch.library.custom_op("flatllama::cublas_mm", mutates_args=(), tags=[torch.Tag.needs_contiguous_strides])
 def _cublas_mm(a: Tensor, b_columns: Tensor) -> Tensor:
-    """cuBLAS wants a stored by rows, and b by columns."""
-    return torch._int_mm(a.contiguous(), b_columns.contiguous().T)
+    return torch._int_mm(a.contiguous(), b_columns.contiguous().T)  # cuBLAS wants a stored by rows, and b by columns
 
 
 @torch.library.custom_op("flatllama::onednn_mm", mutates_args=())
@@ -513,10 +424,9 @@ def _onednn_mm(a: Tensor, b: Tensor, top: int) -> Tensor:
     """oneDNN wants its first operand unsigned, so shift it, and declare the shift as its zero point."""
     unsigned = a.contiguous().view(torch.uint8) + (top + 1)
     packed = torch.ops.onednn.qlinear_prepack(b.T.contiguous(), None)
-    scales = torch.ones(b.shape[1])
-    zero_points = torch.zeros(b.shape[1], dtype=torch.long)
+    unscaled = torch.ones(b.shape[1]), torch.zeros(b.shape[1], dtype=torch.long)  # b's scales and zero points
     plain_fp32: Any = None, 1.0, 0, torch.float32, "none", [], ""  # no bias, no rescaling and no activation
-    return torch.ops.onednn.qlinear_pointwise(unsigned, 1.0, top + 1, packed, scales, zero_points, *plain_fp32)
+    return torch.ops.onednn.qlinear_pointwise(unsigned, 1.0, top + 1, packed, *unscaled, *plain_fp32)
 
 
 _cublas_mm.register_fake(lambda a, b_columns: a.new_empty((a.shape[0], b_columns.shape[0]), dtype=torch.int32))
@@ -525,21 +435,20 @@ _onednn_mm.register_fake(lambda a, b, top: a.new_empty((a.shape[0], b.shape[1]),
 
 def _infer(rows: Tensor, weight: Any) -> Tensor:
     """For a few tokens, where the time goes into reading the weights: read each code once, and make no float copy."""
-    if rows.shape[0] > 32 or rows.shape[1] % 32:  # for more, a float copy pays; and the kernel reads whole vectors
-        return _Linear.apply(rows, weight)
+    # For more, a float copy pays. And the kernels read whole vectors.
+    is_suited = not torch.is_grad_enabled() and rows.shape[0] <= 32 and rows.shape[1] % 32 == 0
     is_compiling = torch.compiler.is_compiling() or type(rows) is not Tensor  # torch 2.11 shows only its stand-ins
-    if is_compiling and (rows.shape[0] == 1 or not rows.is_cpu):
+    if is_suited and is_compiling and (rows.shape[0] == 1 or not rows.is_cpu):
         return _product_by_words(rows.float(), weight.codes) * weight.scale.T
-    if rows.is_cpu:  # this kernel wants rows and scales in bf16, whose rounding is far finer than that of the codes
+    if is_suited and rows.is_cpu:  # this kernel takes rows and scales in bf16, which is far finer than the codes
         return torch._weight_int8pack_mm(rows.bfloat16().contiguous(), weight.codes, weight.scale.bfloat16().view(-1))
     return _Linear.apply(rows, weight)
 
 
 def _product_by_words(rows: Tensor, codes: Tensor) -> Tensor:
     """rows @ codes.T, for the compiler. It is slow to widen bytes, so read them in fours, and shift each one out."""
-    count, columns = rows.shape
     words = codes.view(torch.int32)  # (out, columns / 4), with the first code in the lowest byte
-    lanes = rows.reshape(count, columns // 4, 4).permute(2, 0, 1).contiguous()  # lane i meets byte i of each word
+    lanes = rows.unflatten(1, (-1, 4)).permute(2, 0, 1).contiguous()  # lane i meets byte i of each word
     # as_strided makes the compiler finish the lanes first, and not fuse what made them into every sum.
     lanes = lanes.as_strided(lanes.shape, lanes.stride())
     # Shifting a byte to the top, and then down to the bottom, extends its sign.

@@ -10,7 +10,7 @@ import lora
 from optim import step_in_backward
 from quant import convert
 
-from helpers import as_transformers, random_llama
+from helpers import ROOT, as_transformers, launch, random_llama
 
 TOKENS = torch.arange(20)[None]
 
@@ -27,7 +27,7 @@ def encoder():
 
 @pytest.mark.parametrize(("make", "target"), [(random_llama, "lm_head"), (encoder, "out_proj")])
 def test_a_layer_that_is_never_called_is_refused_and_nothing_is_frozen(make, target):
-    with pytest.raises(ValueError, match="never calls it"):
+    with pytest.raises(ValueError, match="never called"):
         lora.attach(model := make(), 2, 4, [target])
     assert all(p.requires_grad for p in model.parameters())
 
@@ -89,3 +89,15 @@ def test_a_second_adapter_is_refused_until_the_first_is_merged():
     lora.merge(model)
     lora.attach(model, 2, 4, ["v_proj"])
     assert sum(p.requires_grad for p in model.parameters()) == 2
+
+
+def test_importing_the_techniques_adds_no_hook_to_torch(tmp_path):
+    (tmp_path / "imports.py").write_text(
+        "import torch\n"
+        "from torch.optim.optimizer import _global_optimizer_pre_hooks as hooks\n"
+        "safe = set(torch.serialization.get_safe_globals())\n"
+        "import lora, optim, privacy, quant\n"
+        "assert not hooks and safe == set(torch.serialization.get_safe_globals())\n"
+    )
+    result = launch(tmp_path / "imports.py", env={"PYTHONPATH": str(ROOT)})
+    assert result.returncode == 0, result.stderr

@@ -78,9 +78,8 @@ def test_norms_do_not_decay_and_the_head_is_not_hidden():
     }
 
 
-@pytest.mark.parametrize("shape", [(), (7,), (40, 256), (8, 3, 3, 3)])
-def test_adamw_matches_torch(monkeypatch, shape):
-    monkeypatch.setitem(optim.CHUNK, "cpu", 1000)
+@pytest.mark.parametrize("shape", [(), (7,), (1100, 256), (8, 3, 3, 3)])
+def test_adamw_matches_torch(shape):
     torch.testing.assert_close(trajectory(AdamW, shape)[0], trajectory(torch.optim.AdamW, shape)[0], atol=1e-6, rtol=0)
 
 
@@ -170,30 +169,26 @@ def test_sophia_follows_its_formula():
 
 
 @pytest.mark.parametrize("shape", [(64, 256), (256, 64)])
-def test_muon_matches_torch(shape):
+def test_muon_matches_torch(shape, monkeypatch):
     theirs = trajectory(lambda p: torch.optim.Muon(p, adjust_lr_fn="match_rms_adamw"), shape, 5)
-    assert distance(trajectory(lambda p: Muon(p, dtype=torch.bfloat16), shape, 5), theirs) < 0.01
     assert distance(trajectory(Muon, shape, 5), theirs) < 0.02  # torch's own bf16 is this far from exact
+    orthogonalize = optim.orthogonalize
+    monkeypatch.setattr(optim, "orthogonalize", lambda x: orthogonalize(x.bfloat16()))  # as on CUDA
+    assert distance(trajectory(Muon, shape, 5), theirs) < 0.01
 
 
-def test_muon_treats_the_parts_of_a_fused_projection_alone_and_leaves_the_rest_to_adamw():
+def test_muon_leaves_the_head_to_adamw():
     gradient = torch.randn(48, 32, generator=torch.Generator().manual_seed(0))
-
-    def step(rows, **group):
-        return trajectory(
-            lambda p: Muon([{"params": p, **group}], weight_decay=0), rows.shape, 1, gradient=lambda _: rows
-        )[0]
-
-    torch.testing.assert_close(
-        step(gradient, splits=[32, 8, 8]), torch.cat([step(g) for g in gradient.split([32, 8, 8])])
+    moved, _ = trajectory(
+        lambda p: Muon([{"params": p, "kind": "head"}], weight_decay=0), (48, 32), 1, gradient=lambda _: gradient
     )
-    torch.testing.assert_close(step(gradient, kind="head"), -1e-3 * gradient.sign(), atol=1e-6, rtol=0)
+    torch.testing.assert_close(moved, -1e-3 * gradient.sign(), atol=1e-6, rtol=0)
 
 
 @pytest.mark.parametrize(
     ("name", "message"),
-    [("torch.optim.AdamX", "did you mean torch.optim.Adam"), ("torch.optim.LBFGS", "closure"), 
-     ("os.Path", "one of adamw, adamw8bit"), ("moun", "did you mean muon"),
+    [("torch.optim.AdamX", "one of .*torch.optim.AdamW"), ("torch.optim.LBFGS", "not 'torch.optim.LBFGS'"),
+     ("os.Path", "one of adamw, adamw8bit"), ("Sophia", "one of .*sophia"),
      ("torch.optim.Rprop", "no weight decay")],
 )  # fmt: skip
 def test_an_optimizer_that_cannot_work_is_refused(name, message):

@@ -53,7 +53,8 @@ def test_the_noise_for_a_budget_is_the_least_that_keeps_it():
 
 
 def test_1000_rows_with_an_expected_batch_of_300_are_drawn_at_0_3():
-    private = PrivateGradient(nn.Linear(1, 1), 1000, 300, 1.0, 1.0, np.random.default_rng(0))
+    private = PrivateGradient(nn.Linear(1, 1), 1000, 300, 1.0, 1.0)
+    private.random = np.random.default_rng(0)
     sizes = np.array([len(private.sample()) for _ in range(1000)])
     assert sizes.mean() == pytest.approx(300, abs=1.5) and sizes.var() == pytest.approx(1000 * 0.3 * 0.7, rel=0.15)
     assert private.epsilon(7, 1e-5) == epsilon_for(1.0, 1e-5, 0.3, 7)
@@ -106,7 +107,8 @@ def test_an_example_whose_gradient_is_not_finite_counts_as_zero(together, bad):
     def gradient(examples):
         torch.manual_seed(0)
         lora.attach(model := nn.ModuleDict({"q": nn.Linear(4, 4)}), 2, 2, ["q"])
-        private = PrivateGradient(model, 100, 10, 1.0, 1.0, np.random.default_rng(0))
+        private = PrivateGradient(model, 100, 10, 1.0, 1.0)
+        private.random = np.random.default_rng(0)
         if together:
             private.add_batch(lambda: model.q(examples).square().sum(), torch.ones(len(examples)))
         else:
@@ -117,6 +119,13 @@ def test_an_example_whose_gradient_is_not_finite_counts_as_zero(together, bad):
 
     good = torch.randn(2, 4)
     torch.testing.assert_close(gradient(torch.cat([good, torch.tensor([[bad, 1, 2, 3]])])), gradient(good))
+
+
+def test_a_parameter_that_an_example_does_not_use_gets_a_gradient_of_zero():
+    private = PrivateGradient(model := nn.ModuleList([nn.Linear(2, 1), nn.Linear(2, 1)]), 10, 1, 9.0, 0.0)
+    private.add_example(model[0](torch.ones(2)).sum())
+    private.finish()
+    assert [p.grad.flatten().tolist() for p in model.parameters()] == [[1, 1], [1], [0, 0], [0]]
 
 
 def test_a_layer_that_keeps_statistics_of_the_examples_is_refused_unless_they_are_frozen():
@@ -197,10 +206,8 @@ def test_a_small_epsilon_is_reached_and_a_resume_keeps_the_noise_that_it_began_w
     settings = PRIVATE | {"privacy.epsilon": 0.15}
     with monkeypatch.context() as patch:  # an accountant without the higher orders needs more noise
         patch.setattr(privacy, "ORDERS", ORDERS[ORDERS < 64])
-        privacy._step_divergences.cache_clear()
         stored = noise_for(0.15, 1e-5, 8 / 40, 6)
         run(tmp_path, data, settings, stop_after=3)
-    privacy._step_divergences.cache_clear()
     assert noise_for(0.15, 1e-5, 8 / 40, 6) < 0.95 * stored
     assert run(tmp_path, data, settings)[-1]["epsilon"] == epsilon_for(stored, 1e-5, 8 / 40, 6) < 0.15
     assert epsilon_for(noise_for(0.05, 1e-5, 0.01, 100), 1e-5, 0.01, 100) <= 0.05

@@ -1,6 +1,7 @@
 import copy
 import json
 import math
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 
@@ -80,7 +81,7 @@ def test_without_vnni_7_bits_keep_products_exact_and_start_up_says_so(tmp_path, 
     paths = f"{quant.__file__.removesuffix('quant.py')}:{__file__.removesuffix('test_quant.py')}"
     env = {"ONEDNN_MAX_CPU_ISA": "AVX2", "PYTHONPATH": paths, "TORCH_COMPILE_BACKEND": "aot_eager"}
     result = launch(tmp_path / "avx2.py", tmp_path / "run", text_file, env=env)
-    assert result.returncode == 0 and "get 7 bits" in result.stderr, result.stderr
+    assert result.returncode == 0 and "on 7 bits" in result.stderr, result.stderr
     assert column(rows_of(tmp_path / "run")) == pytest.approx(column(run(tmp_path / "float", text_file)), rel=0.01)
 
 
@@ -276,14 +277,13 @@ def test_an_unconverted_model_is_plain_and_loads_by_default(tmp_path, mode):
     )
 
 
-def test_gpt2_has_nothing_to_train_in_int8_and_its_inference_names_what_is_left(transformers):
+def test_gpt2s_own_kind_of_layer_is_named_as_left_and_its_head_stays_tied(transformers):
     config = transformers.GPT2Config(vocab_size=50, n_positions=8, n_embd=32, n_layer=1, n_head=2)
     model, tokens = transformers.GPT2LMHeadModel(config).bfloat16().eval(), torch.arange(8)[None]
     expected = model(tokens).logits
-    with pytest.raises(ValueError, match="nothing to convert"):
-        convert(model, "int8_mixed")
-    with pytest.warns(UserWarning, match="transformer.h.0.attn.c_attn.weight"):
-        convert(model, "int8")
+    for mode in ("int8_mixed", "int8"):
+        with pytest.warns(UserWarning, match="transformer.h.0.attn.c_attn.weight"):
+            convert(model, mode)
     assert model.lm_head.weight is model.transformer.wte.weight
     assert 0 < distances([model(tokens).logits], [expected])[0] < 0.05
 
@@ -359,7 +359,11 @@ def test_an_optimizer_from_before_the_conversion_is_an_error(layer, mode, kind):
     optimizer = kind(model.parameters())
     model(x).sum().backward()  # a gradient that is left over must not hide it
     convert(model, mode)
-    with pytest.raises(ValueError, match="make it after"):
+    with pytest.raises(ValueError, match="make the optimizer after"):
+        optimizer.step()
+    optimizer = kind(model.parameters())
+    quant.unconvert(model)
+    with pytest.raises(ValueError, match="make the optimizer after") if mode != "bitnet" else nullcontext():
         optimizer.step()
 
 
@@ -400,7 +404,7 @@ def test_autograd_grad_through_a_recomputed_layer_gives_the_gradient_of_backward
     x = torch.randn(4, 32)
     model(x).square().sum().backward()
     loss = torch.utils.checkpoint.checkpoint(model, x, use_reentrant=False).square().sum()
-    gradients = torch.autograd.grad(loss, list(model.parameters()), materialize_grads=True)
+    gradients = torch.autograd.grad(loss, list(model.parameters()))
     torch.testing.assert_close(list(gradients), [p.grad for p in model.parameters()], atol=0, rtol=0)
 
 
