@@ -542,10 +542,6 @@ def optimizer_class(name: str) -> type[Optimizer]:
     return classes[path]
 
 
-def added_classes() -> list[str]:
-    return [name for name, kind in globals().items() if isinstance(kind, type) and issubclass(kind, Optimizer)]
-
-
 def takes(kind: type[Optimizer], option: str) -> bool:
     false_friends = (("Adadelta", "rho"), ("Adafactor", "eps"))  # to them it means something else
     return option in inspect.signature(kind).parameters and (kind.__name__, option) not in false_friends
