@@ -11,7 +11,7 @@ import numpy as np
 from support.reading.files import BLOCK, HELP_TOPICS, Progress, byte_blocks, text_blocks
 from support.reading.kinds import Reading, read_rows, survey
 from support.reading.layouts import PER_TOKEN, WEIGHTS, LeftOut, filled, ids_and_labels, interpret, list_of, text_of
-from support.reading.tally import Report
+from support.reading.report import Report
 from support.running.messages import Mistake, as_mistake
 
 Content = str | bytes | np.ndarray

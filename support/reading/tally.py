@@ -1,1 +1,0 @@
-from support.reading.report import Report  # noqa: F401
