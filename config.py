@@ -322,7 +322,7 @@ def _read_toml(path: Path) -> dict[str, Any]:
         raise Mistake(f"{path} is not valid TOML: {error}") from None
     if document.pop("version", VERSION) not in range(1, VERSION + 1):
         raise Mistake(f"{path}: this flatllama reads configs up to version {VERSION}; upgrade it")
-    settings = {}
+    settings: dict[str, Any] = {}
     for table, keys in document.items():
         settings |= {f"{table}.{name}": keys[name] for name in keys} if isinstance(keys, dict) else {table: keys}
     if text.startswith(HEADER) and path.name == "config.toml":  # a run's own, wherever that has been copied or moved

@@ -279,7 +279,8 @@ class Weight(Tensor):
         if func is F.linear and isinstance(args[1], Weight):
             return _linear(*args, **(kwargs or {}))
         if func is F.embedding and isinstance(args[1], IntWeight):  # tied to an int8 head
-            return (args[1].codes[args[0]] * args[1].scale[args[0]]).to(args[1].dtype)
+            codes, scale = args[1].parts()
+            return (codes[args[0]] * scale[args[0]]).to(args[1].dtype)
         if func is torch.autograd.grad:  # with the subclass left on, so that a recomputed block rounds as before
             return func(args[0], [torch.autograd.graph.get_gradient_edge(x) for x in args[1]], **kwargs)
         with torch._C.DisableTorchFunctionSubclass():

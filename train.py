@@ -201,7 +201,7 @@ def backward(run: Run, batch: Batch, sample_labels: bool = False) -> Tensor:
 
 def summed_loss(run: Run, inputs: np.ndarray, targets: np.ndarray, draws: np.ndarray | None = None) -> Tensor:
     """The forward pass, for (rows, time) ids. loss.py makes the logits from the hidden states, a chunk at a time."""
-    model = run.model
+    model: Any = run.model
     to_device = run.world.to_device
     if run.config.data.pack and has_examples(run.plan.train):  # examples differ in length: skip their padding
         kept = unpadded(targets)
@@ -455,9 +455,9 @@ def dry_run(config: Config) -> str:
     resolve(config, ranks)
     device = hardware.choose_device() if config.train.device == "auto" else torch.device(config.train.device)
     settle_adapter(config)
-    files = []
+    files: list[Path] = []
     with suppress(OSError, Mistake):  # a config may name files that are yet to come
-        files = config.data.train and find_files([*config.data.train, *config.data.val])
+        files = find_files([*config.data.train, *config.data.val]) if config.data.train else []
     plan = make_plan(config) if files else None
     model = empty_model(config, plan.shape if plan else shape_of(config, None), device)
     return memory.dry_run_report(config, model, device, ranks, plan)

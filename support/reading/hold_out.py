@@ -75,7 +75,7 @@ def _isin(hashes: np.ndarray, wanted: np.ndarray) -> np.ndarray:  # in little me
     return np.concatenate([np.isin(chunk, wanted) for chunk in np.array_split(hashes, len(hashes) // CHUNK + 1)])
 
 
-def _line(parts: list[Part]) -> tuple[list[list[File]], np.ndarray]:
+def _line(parts: list[Any]) -> tuple[list[list[File]], np.ndarray]:
     """The files of each shelf, and the bounds of all rows."""
     shelves: list[list[File]] = []
     bounds = np.zeros(1, int)

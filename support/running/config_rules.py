@@ -139,7 +139,7 @@ def idle_settings(config: Config, steps: int, has_validation: bool) -> list[str]
         "train.eval_every train.eval_rows": not has_validation,
         "train.keep_every": config.train.keep_every > steps,
         "train.micro_batch_size": config.privacy.is_on and not config.has_lora,
-        "data.text_field data.encoding": config.data.raw,
+        "data.text_field data.encoding data.token_dtype": config.data.raw,
         "model.revision": not config.model.init,
     }
     idle = [key for keys in is_idle if is_idle[keys] for key in keys.split()]

@@ -170,7 +170,7 @@ def dry_run_report(config: Config, model: Model, device: torch.device, ranks: in
 def check_fits(config: Config, model: Model, device: torch.device, ranks: int) -> None:
     """Refuse what surely cannot fit in memory or on the disk. The first save is too late to learn that."""
     room = hardware.total_memory(device) * config.shard_count(ranks)
-    needed = sum(map(_stored_bytes, model.parameters()))
+    needed: float = sum(map(_stored_bytes, model.parameters()))
     if needed <= room and "paged" not in config.optim.name.lower():  # or even the optimizer's probes may be too large
         needed += _state_bytes(config, model)
     if needed > room:

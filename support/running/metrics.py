@@ -123,8 +123,9 @@ class Log(ExitStack):
         for row in self.unsent:
             if self.wandb:
                 self.wandb.log(row)
-            for key in row.keys() - {"step"} if self.board else ():
-                self.board.add_scalar(key, row[key], row["step"])
+            if self.board:
+                for key in row.keys() - {"step"}:
+                    self.board.add_scalar(key, row[key], row["step"])
         self.unsent.clear()
 
 

@@ -136,7 +136,7 @@ class RunFolder(ExitStack):
         refusal = f"cannot resume {self.path}"
         wanted = self.config.train.resume_from
         is_origin = wanted in ("", origin.get("path"))
-        if not is_origin and origin.get("checksums") not in map(_digest, checkpoint.manifests(wanted).values()):
+        if not is_origin and origin.get("checksums") not in [*map(_digest, checkpoint.manifests(wanted).values())]:
             raise Mistake(f"{refusal}: it did not start from this train.resume_from. Choose a new train.out_dir")
         if self.config.privacy.is_on:
             with suppress(FileNotFoundError, ValueError, KeyError, TypeError):
