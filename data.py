@@ -8,8 +8,8 @@ For pretraining, all documents are joined into one stream of tokens, and a row i
 fine-tuning, a row is an example. Which rows a step takes is a pure function of (seed, step). So there is no loader
 state to save, and step one billion of a trillion tokens is as near as step one.
 
-A run gets its data from support/reading/datasets.py, which tokenizes the files once into a cache on disk, maps that
-into memory, and holds some rows out for validation.
+A run's plan gets its data from `load_data` in support/reading/datasets.py. That tokenizes the files once into a cache
+on disk, maps it into memory, holds out the end of each file for validation, and returns two of the classes below.
 """
 
 import hashlib
@@ -87,7 +87,7 @@ def _padded(pairs: list[Any], least: int) -> tuple[np.ndarray, np.ndarray]:
 def load_corpus(
     sources: Sequence[str], tokenizer: Any, seq_len: int, text_field: str | None = "text", cache_dir: str = ""
 ) -> Corpus:
-    """The text of some files, folders or globs, or with `text_field=None` their raw bytes. This needs support/."""
+    """For your own loop: the text of files, folders or globs, or with `text_field=None` their bytes. Needs support/."""
     from support.reading.datasets import Reading, open_data
 
     reading = Reading(text_field=text_field or "text", raw=text_field is None)

@@ -10,6 +10,7 @@ chunk's gradients at once, and drop its logits. The backward pass only hands tho
 """
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import torch
@@ -28,7 +29,7 @@ def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
 
 
 def objective(logits: Tensor, targets: Tensor) -> Tensor:
-    """What training minimises. It sees a few tokens at a time, so any term that is added must be a sum over them."""
+    """What training minimises. It sees a few tokens at a time, each with a target, so add only sums over them."""
     return cross_entropy(logits, targets)
 
 
@@ -55,7 +56,7 @@ def training_loss(
     if draws is not None:
         draws = draws.view_as(targets).masked_fill(targets == IGNORE, IGNORE)
         return _sum_in_chunks(_sampled_cross_entropy, logits_of, hidden, weight, draws, counted)
-    formula = compiler(objective) if compiler and not hidden.is_cpu else objective
+    formula = _compiled(compiler) if compiler and not hidden.is_cpu else objective
     return _sum_in_chunks(formula, logits_of, hidden, weight, targets, counted, is_eager=formula is objective)
 
 
@@ -97,13 +98,11 @@ def _with_gradient(formula: Formula, logits: Tensor, targets: Tensor) -> tuple[T
 
 
 def _backpropagate(logits: Tensor, gradient: Tensor, rows: Tensor, totals: dict[Tensor, Tensor]) -> Tensor:
-    """From the gradient of the logits to that of `rows`. Those of any other tensors are added to `totals`."""
-    weights = list({node.variable for node in _graph(logits.grad_fn) if hasattr(node, "variable")} - {rows})
+    """From the gradient of the logits to that of `rows`. Those of the weights that made them are added to `totals`."""
+    weights = [tensor for tensor in _leaves(logits) if tensor is not rows]  # the head, unless it is frozen
     totals |= {weight: torch.zeros_like(weight, dtype=torch.float32) for weight in weights if weight not in totals}
-    if weights and _is_plain_product(logits):  # autograd would make each chunk's share apart, as large as the head
-        parts = 16 if rows.is_cpu else 1  # so each is added in place, on a CPU a part at a time
-        for total, columns in zip(totals[weights.pop()].chunk(parts), gradient.T.chunk(parts), strict=True):
-            total += columns @ rows.detach()
+    if weights and _is_plain_product(logits):  # a shortcut, which only saves memory
+        _add_product(totals[weights.pop()], gradient.T, rows.detach())
     of_rows, *shares = torch.autograd.grad(logits, [rows, *weights], gradient)
     for weight, share in zip(weights, shares, strict=True):
         totals[weight] += share
@@ -131,7 +130,12 @@ def _sampled_cross_entropy(logits: Tensor, draws: Tensor) -> Tensor:
     return cross_entropy(logits, sampled.masked_fill(draws == IGNORE, IGNORE))
 
 
-# What follows saves memory and time, and changes no formula.
+# What follows saves memory and time. No change to the loss or the logits needs to touch it.
+
+
+@cache
+def _compiled(compiler: Callable[..., Any]) -> Formula:
+    return compiler(objective)
 
 
 def _by_slices(formula: Formula, logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
@@ -140,10 +144,18 @@ def _by_slices(formula: Formula, logits: Tensor, targets: Tensor) -> tuple[Tenso
     # A product's backward does not read its result, so the gradient can take its place.
     gradient = logits.detach() if _is_plain_product(logits) else logits.detach().clone()
     loss = torch.zeros((), device=logits.device)
-    for rows, labels in zip(gradient.split(size), targets.split(size), strict=True):
-        share, rows[:] = _with_gradient(formula, rows, labels)
+    for part, labels in zip(gradient.split(size), targets.split(size), strict=True):
+        share, of_part = _with_gradient(formula, part, labels)
+        part.copy_(of_part)
         loss += share
     return loss, gradient
+
+
+def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    """total += left @ right, on a CPU by parts. Autograd would make each chunk's share apart, as large as the head."""
+    parts = 16 if total.is_cpu else 1
+    for total_part, left_part in zip(total.chunk(parts), left.chunk(parts), strict=True):
+        total_part += left_part @ right
 
 
 def _graph(node: Any) -> list[Any]:
@@ -151,7 +163,12 @@ def _graph(node: Any) -> list[Any]:
     return [node, *(earlier for source, _ in node.next_functions if source for earlier in _graph(source))]
 
 
+def _leaves(result: Tensor) -> set[Tensor]:
+    """The tensors that `result` was computed from and that want a gradient."""
+    return {node.variable for node in _graph(result.grad_fn) if hasattr(node, "variable")}
+
+
 def _is_plain_product(logits: Tensor) -> bool:
-    """Whether they are rows @ weight.T and nothing more. A frozen weight leaves no nodes."""
+    """Whether they are rows @ head.T and nothing more. If not, or if torch renames its nodes, no shortcut is taken."""
     steps = " ".join(type(node).__name__ for node in _graph(logits.grad_fn))
     return steps in ("MmBackward0 AccumulateGrad TBackward0 AccumulateGrad", "MmBackward0 AccumulateGrad")

@@ -7,7 +7,7 @@ From the top: the whole run, its loop, one step, the batch, the model and its sh
 that some techniques need.
 
 torchrun starts this program once for each GPU. Those processes are the ranks, and together they are the `world`. Each
-takes its share of every batch, and under FSDP each keeps only its share of every weight: see `shard`.
+takes its share of every batch, and by default, under FSDP, keeps only its share of every weight: see `shard`.
 """
 
 import math
@@ -61,7 +61,9 @@ from support.running.run_folder import RunFolder
 class Run:
     config: Config
     world: World
-    plan: Plan  # the tokenizer, the `train` and `val` data of data.py, the model's shape, and the number of `steps`
+    # The tokenizer, the `train` and `val` data of data.py, the model's shape, the number of `steps`, and the `initial`
+    # weights, if model.init names a trained model.
+    plan: Plan
     model: Model
     optimizer: torch.optim.Optimizer
     compiler: hardware.Compiler | None  # torch.compile, if this run uses it
@@ -86,8 +88,8 @@ def train(config: Config) -> Path:
     resolve(config, world.size)
     with world.connected(config.train.stall_minutes), folder, memory.advice_when_out(config, world.size):
         plan = agree_on_plan(config, world, is_new=not folder.info)  # tokenizes the data, or opens its cached tokens
-        folder.find_start(plan, world.device)  # the newest checkpoint, if there is one
-        if folder.step < plan.steps:
+        folder.find_start(plan, world.device)  # the newest checkpoint, if any; one of other data or settings is refused
+        if folder.step < plan.steps:  # folder.step is the last one that was saved
             run = set_up(config, world, plan, folder.info)  # the model, sharded and still without values
             if not folder.checkpoint or config.has_lora:  # an adapter's checkpoint lacks the frozen weights
                 give_first_weights(run.model, config, plan)  # fresh ones, or those of model.init
@@ -97,6 +99,7 @@ def train(config: Config) -> Path:
             on_first_rank(folder.begin)
             clock = Clock(config, world, run.model, memory.checkpoint_bytes(config, run.model), folder.info)
             log = Log(None if world.rank else folder.path, config, folder.step, plan.steps)
+            # In here, Ctrl-C or SIGTERM ends the step and saves. On one process, a second Ctrl-C does not wait.
             with world.catching_signals(), log, saving_on_failure(run, folder, clock):
                 loop(run, folder, log, clock)
         if folder.step >= plan.steps:
@@ -108,6 +111,7 @@ def train(config: Config) -> Path:
 
 
 def loop(run: Run, folder: RunFolder, log: Log, clock: Clock) -> None:
+    """After each step, as far as they are due: validate, save, log, stop, sample. At the last step, all are due."""
     settings = run.config.train
     world = run.world
     first_step = folder.step + 1
@@ -117,7 +121,8 @@ def loop(run: Run, folder: RunFolder, log: Log, clock: Clock) -> None:
         clock.start_step()
         lr = set_lr(run, step)
         batch = get_batch(run, step)
-        row = take_step(run, batch, may_skip=step == first_step > 1) | {"lr": lr}
+        is_first_after_resume = step == first_step and step > 1
+        row = take_step(run, batch, may_skip=is_first_after_resume) | {"lr": lr}
         clock.end_step(batch.tokens)
         run.step = step
 
@@ -127,6 +132,7 @@ def loop(run: Run, folder: RunFolder, log: Log, clock: Clock) -> None:
             row |= validate(run)
         # A private run shows nothing of weights that a crash could undo, since those steps would go uncounted.
         is_shown = run.private and (is_sampled or "val_loss" in row)
+        # A longer run can go on from `decay_start`. `must_save` says that train.checkpoint_minutes have passed.
         if is_milestone or is_shown or step == run.plan.decay_start or world.must_save or must_stop(run):
             save(run, folder, clock, row)
         if is_milestone or "val_loss" in row or is_due(run, step, settings.log_every) or must_stop(run):
@@ -162,7 +168,7 @@ def set_lr(run: Run, step: int) -> float:
 
 
 def take_step(run: Run, batch: Batch, may_skip: bool = False) -> Row:
-    """If the batch that stopped a run fails again as the first after the resume, it `may_skip` that one."""
+    """A gradient that is not finite stops the run. The resume meets the same batch, and so it `may_skip` that one."""
     try:
         if run.private:
             return private_step(run, run.private, batch)
@@ -188,7 +194,7 @@ def backward(run: Run, batch: Batch, sample_labels: bool = False) -> Tensor:
     """Gradient accumulation: add up the gradient of the batch's mean loss. Returns this rank's share of that loss."""
     total = torch.zeros((), device=run.world.device)
     for number, rows in enumerate(batch.parts, 1):
-        if run.config.is_sharded(run.world.size):  # gradients cross between copies of the model only once a step
+        if run.config.is_sharded(run.world.size):  # matters only to HSDP, whose copies then meet once a step
             run.model.set_requires_all_reduce(number == len(batch.parts))  # type: ignore[operator]
         inputs, targets = load_rows(run, rows)
         draws = label_draws(run, batch.step, rows, inputs.shape[1]) if sample_labels else None
@@ -203,15 +209,15 @@ def summed_loss(run: Run, inputs: np.ndarray, targets: np.ndarray, draws: np.nda
     """The forward pass, for (rows, time) ids. loss.py makes the logits from the hidden states, a chunk at a time."""
     model: Any = run.model
     to_device = run.world.to_device
-    if run.config.data.pack and has_examples(run.plan.train):  # examples differ in length: skip their padding
+    kept = np.arange(targets.size)  # the places that are computed: all, unless examples' padding is skipped
+    if not (run.config.data.pack and has_examples(run.plan.train)):
+        hidden = model.hidden(to_device(inputs))
+    else:
         kept = unpadded(targets)
         hidden = model.hidden(to_device(inputs), kept=to_device(kept))
-    else:
-        kept = np.arange(targets.size)
-        hidden = model.hidden(to_device(inputs))
     targets = targets.flatten()[kept]
     counted = to_device(np.flatnonzero(targets != IGNORE)) if IGNORE in targets else None  # a prompt has no loss
-    numbers = None if draws is None else to_device(draws.flatten()[kept])
+    numbers = None if draws is None else to_device(draws.flatten()[kept])  # only for Sophia
     return training_loss(hidden, model.head_weight, to_device(targets), model.logits, numbers, run.compiler, counted)
 
 
@@ -222,7 +228,7 @@ def measure(run: Run, batch: Batch, loss: Tensor) -> Row:
         run.in_backward.norms.clear()
     else:
         parts = [local(p.grad) for p in run.model.parameters() if p.grad is not None]  # this rank's shards
-    # The shards' squared norms add up to the whole one's. With several copies of the model, each is there that often.
+    # The shards' squared norms add up to the whole one's. Under HSDP each is there once for each copy; see `shard`.
     copies = run.world.size // run.config.shard_count(run.world.size)
     total_loss, squared_norm = run.world.add_up(loss, torch.nn.utils.get_total_norm(parts).float().square() / copies)
     if not math.isfinite(total_loss + squared_norm):
@@ -387,7 +393,7 @@ def save(run: Run, folder: RunFolder, clock: Clock, row: Row) -> None:
 
 @contextmanager
 def saving_on_failure(run: Run, folder: RunFolder, clock: Clock) -> Iterator[None]:
-    """A step that fails does so before its update, so the steps before it are sound, and are saved."""
+    """Save the steps before a failure. Under optim.in_backward, the weights hold the finite part of the failed one."""
     try:
         yield
     except Mistake:
