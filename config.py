@@ -112,7 +112,7 @@ class TrainSettings:
     compile: bool | None = key(None, "torch.compile each block; on CUDA, and on a CPU for runs long enough to gain")
     activation_checkpointing: bool = key(False, "recompute each block in backward, to save memory")
     shard_size: int = key(0, "ranks that share one copy of the model, such as those of a node; 0 is all")
-    checkpoint_every: int = key(1000, "steps between checkpoints; 0 saves at the end only")
+    checkpoint_every: int = key(1000, "steps between checkpoints; 0 is off")
     checkpoint_minutes: float = key(30.0, "save at least this often too; 0 is off")
     keep_checkpoints: int = key(2, "how many of the newest stay, beside the best", least=1)
     eval_every: int = key(500, "steps between validations, which also come with checkpoint_every")

@@ -87,7 +87,7 @@ def train(config: Config) -> Path:
     folder = RunFolder(config)  # a run that has begun keeps what auto chose for it then
     resolve(config, world.size)
     with world.connected(config.train.stall_minutes), folder, memory.advice_when_out(config, world.size):
-        plan = agree_on_plan(config, world, is_new=not folder.info)  # tokenizes the data, or opens its cached tokens
+        plan = agree_on_plan(config, world, folder.info)  # tokenizes the data, or opens its cached tokens
         folder.find_start(plan, world.device)  # the newest checkpoint, if any; one of other data or settings is refused
         if folder.step < plan.steps:  # folder.step is the last one that was saved
             run = set_up(config, world, plan, folder.info)  # the model, sharded and still without values
@@ -461,10 +461,11 @@ def dry_run(config: Config) -> str:
     resolve(config, ranks)
     device = hardware.choose_device() if config.train.device == "auto" else torch.device(config.train.device)
     settle_adapter(config)
-    files: list[Path] = []
-    with suppress(OSError, Mistake):  # a config may name files that are yet to come
-        files = find_files([*config.data.train, *config.data.val]) if config.data.train else []
-    plan = make_plan(config) if files else None
+    try:
+        plan = make_plan(config) if config.data.train and find_files(config.data.train) else None
+    except (OSError, Mistake) as error:  # a config may name files that are yet to come
+        say(f"note: the data is not counted, since {error}")
+        plan = None
     model = empty_model(config, plan.shape if plan else shape_of(config, None), device)
     return memory.dry_run_report(config, model, device, ranks, plan)
 

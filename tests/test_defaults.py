@@ -251,9 +251,18 @@ def test_a_private_run_saves_what_it_shows_and_never_takes_a_shown_step_again(tm
     with pytest.raises(ValueError, match="the training data has changed"):
         run(tmp_path / "run", data, settings)
     (tmp_path / "run/private_data.json").unlink()
-    data.write_text(data.read_text() + '\n{"prompt": "One", "completion": "more"}')
-    with pytest.raises(ValueError, match="the number of examples has changed"):
+    with pytest.raises(OSError, match="private_data.json"):
         run(tmp_path / "run", data, settings)
+
+
+def test_a_private_run_that_is_planned_in_tokens_keeps_its_length_through_resumes(tmp_path):
+    data = write_examples(tmp_path / "rows.jsonl")
+    settings = {"privacy.epsilon": 8, "data.seq_len": 64, "train.batch_size": 4, "train.steps": None}
+    settings |= {"train.tokens": 7 * 4 * 64}
+    for step in (2, 3):
+        run(tmp_path / "run", data, settings, stop_after=step)
+    assert cli("train.py", "--config", tmp_path / "run/config.toml").returncode == 0
+    assert steps_in(tmp_path / "run")[-1] == 7
 
 
 def test_delta_follows_the_count_of_examples(tmp_path):

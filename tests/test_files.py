@@ -77,6 +77,7 @@ def test_compressed_text_is_read_and_a_cut_file_is_refused(tmp_path, compress):
         ("gbk", "北京是中国的首都。"),
         ("cp949", "서울은 한국의 수도입니다."),
         *(("cp1252", line) for line in ["Price: £5", "très bien", "perché è così", "„Spaß“ muss sein", "BMW café"]),
+        ("cp1252", "“Perché no?” disse. La città è più bella così, però è già tardi, e l’università è chiusa."),
     ],
 )
 def test_a_line_in_a_code_page_reads_as_its_utf8_twin_after_pages_of_english(tmp_path, capsys, encoding, line):

@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from itertools import chain, pairwise
 from pathlib import Path
+from typing import Any
 
 import chardet
 
@@ -22,6 +23,7 @@ from support.running.messages import Mistake, require, say
 STDLIB = "@stdlib"  # a corpus that every Python has: its help topics and its own sources
 HELP_TOPICS = Path(os.path.abspath(sysconfig.get_path("stdlib")), "pydoc_data", "topics.py")
 BLOCK = 2**18  # text is read, and handed to the tokenizer, about this many bytes at a time
+OTHER_ALPHABETS = ("cp1251", "koi8-r", "koi8-u", "cp1253", "cp1255", "cp1256", "cp874", "tis-620")
 BYTE_ORDER_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
 TWICE = "given twice, and read once"
 BINARY = (
@@ -186,8 +188,10 @@ def _detect(content: bytes, name: object) -> str:
         content = b"\n".join([b"", *lines, b""])
     # A few accents, as in "£5" or "très", fit many code pages about as well. Windows-1252 is the likeliest of them.
     lead = 0.07 if len({byte for byte in content if byte > 127}) <= 5 else 0
-    era = chardet.EncodingEra.MODERN_WEB
-    guesses = chardet.detect_all(content, True, encoding_era=era, prefer_superset=True, compat_names=False)
+    # The words of other alphabets are runs of such bytes. Without this, chardet takes Italian for Russian.
+    unlikely = None if re.search(b"[\xc0-\xff]{3}", content) else OTHER_ALPHABETS
+    options: Any = {"encoding_era": chardet.EncodingEra.MODERN_WEB, "prefer_superset": True, "compat_names": False}
+    guesses = chardet.detect_all(content, True, exclude_encodings=unlikely, **options)
     encoding = max(guesses, key=lambda guess: guess["confidence"] + lead * (guess["encoding"] == "cp1252"))["encoding"]
     if encoding and not encoding.startswith("utf") and not content.isascii():
         _say_once(f"note: {name} is read as {encoding}. If that is wrong, {RECODE}")

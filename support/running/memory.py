@@ -159,7 +159,7 @@ def dry_run_report(config: Config, model: Model, device: torch.device, ranks: in
         f"{flops / (0.4 * speed * ranks) / 3600:,.2f} hours on {ranks} × {card} at an MFU of 40%.",
     ]
     if not plan:
-        lines.append("The data is not there, so this is for full rows, and by default a billion tokens.")
+        lines.append("Without the data, this is for full rows, and by default a billion tokens.")
     elif not config.privacy.is_on:
         tokens = plan.train.token_count + plan.val.token_count
         width = 8 if has_examples(plan.train) else 2 if plan.tokenizer.vocab_size <= 2**16 else 4

@@ -75,20 +75,20 @@ def _sampled_checksum(weights: Weights | Adapter) -> int:
     return checksum
 
 
-def agree_on_plan(config: Config, world: World, is_new: bool) -> Plan:
+def agree_on_plan(config: Config, world: World, stored: dict[str, Any]) -> Plan:
     plans: list[Plan] = []  # each rank's own, which is too large to send to the others
-    together(lambda: plans.append(make_plan(config, is_new)))
+    together(lambda: plans.append(make_plan(config, stored)))
     facts = {key: value for key, value in config.flat().items() if key not in PATH_KEYS} | plans[0].identity
     facts["the validation data"] = [plans[0].val.fingerprint, len(plans[0].val)]
     facts["the dtype that train.dtype = auto chooses"] = hardware.training_dtypes(config.train.dtype, world.device)
     check_agreement(facts)
-    if is_new:  # a run that has begun goes on as it began
+    if not stored:  # a run that has begun goes on as it began
         _check_new_run(config, plans[0])
     return plans[0]
 
 
-def make_plan(config: Config, is_new: bool = True) -> Plan:
-    """Open all that the config names, and fill in the settings that only those files can tell."""
+def make_plan(config: Config, stored: dict[str, Any] | None = None) -> Plan:
+    """Open all that the config names, and fill in what only those files can tell. `stored` is a resumed manifest."""
     adapter = settle_adapter(config)
     initial = None
     if config.model.init and (not config.train.dry_run or Path(config.model.init).expanduser().exists()):
@@ -99,7 +99,7 @@ def make_plan(config: Config, is_new: bool = True) -> Plan:
         raise Mistake("model.init is a BitNet; set quant.mode = bitnet")
     if initial and adapter:
         check_adapter(adapter, initial)
-    tokenizer = _open_tokenizer(config, initial, is_new)
+    tokenizer = _open_tokenizer(config, initial, is_new=not stored)
     train, val = load_data(config, tokenizer, shape_of(config, tokenizer, initial).max_seq_len)
     shape = shape_of(config, tokenizer, initial)  # again, now that data.seq_len is known
     if config.data.pack is None and has_examples(train):
@@ -113,6 +113,8 @@ def make_plan(config: Config, is_new: bool = True) -> Plan:
     steps = settings.steps or math.ceil((settings.tokens or 0) / tokens_per_step)
     steps = steps or math.ceil((settings.epochs or 1) * len(train) / settings.batch_size)
     if config.privacy.is_on:
+        if stored and settings.tokens and settings.tokens == stored["settings"].get("train.tokens"):
+            steps = stored.get("steps", steps)  # the budget was spread over these
         _settle_noise(config, len(train), steps)
     prompt = _sample_prompt(config, tokenizer, shape, has_examples(train))
     stable_until = max(in_steps(config.schedule.warmup, steps), steps - in_steps(config.schedule.decay, steps))
@@ -227,6 +229,8 @@ def _check_new_run(config: Config, plan: Plan) -> None:
         raise Mistake(f"{config.model.preset} has a vocabulary of its own; set data.tokenizer to it, or to bytes")
     if config.privacy.is_on and (config.privacy.delta or 0) * len(plan.train) >= 1:
         raise Mistake(f"a privacy.delta of 1 / {len(plan.train):,} or more would give examples away; leave it on auto")
+    if config.privacy.is_on and config.data.hold_out == "end":
+        raise Mistake("data.hold_out = end would count a repeated private row several times; leave it on auto")
     has_chats = any(part.report.chats for part in parts_of(plan.train))
     if has_chats:
         chat.check_can_stop(plan.tokenizer)

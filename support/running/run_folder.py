@@ -27,7 +27,7 @@ from support.reading.kinds import HEADER
 from support.running import checkpoint, metrics
 from support.running.checkpoint import Info
 from support.running.coordination import check_agreement, on_first_rank, together
-from support.running.messages import Mistake, command, say, writing
+from support.running.messages import Mistake, as_mistake, command, say, writing
 from support.running.plan import Plan
 from tokenizer import load_tokenizer
 
@@ -122,8 +122,7 @@ class RunFolder(ExitStack):
             self.identity["train.output_init"] = config.train.output_init
         validation = [[plan.val.fingerprint, len(plan.val)], config.train.eval_rows] if len(plan.val) else None
         self.facts: Info = {"steps": plan.steps, "device": device.type, "validation": validation, "settings": settings}
-        if config.privacy.is_on:  # the count is public, and the budget rests on it
-            self.identity["the number of examples"] = len(plan.train)
+        if config.privacy.is_on:
             self.facts["identity"] = {key: value for key, value in self.identity.items() if key != "the training data"}
         else:
             self.facts |= {"identity": self.identity, "files": file_digests(plan.train)}
@@ -139,8 +138,9 @@ class RunFolder(ExitStack):
         if not is_origin and origin.get("checksums") not in [*map(_digest, checkpoint.manifests(wanted).values())]:
             raise Mistake(f"{refusal}: it did not start from this train.resume_from. Choose a new train.out_dir")
         if self.config.privacy.is_on:
-            with suppress(FileNotFoundError, ValueError, KeyError, TypeError):
-                info["identity"]["the training data"] = json.loads((self.path / PRIVATE_FILE).read_bytes())["data"]
+            if "the training data" not in info["identity"]:  # a release kept it there
+                with as_mistake(self.path / PRIVATE_FILE):
+                    info["identity"]["the training data"] = json.loads((self.path / PRIVATE_FILE).read_bytes())["data"]
             # What a damaged checkpoint showed of the data is spent, so its steps are not taken a second time.
             self.step = max(map(checkpoint.step_of, self.path.glob("checkpoints/*step_*[0-9+]")))
         for key, change in self._differences().items():
@@ -313,9 +313,6 @@ def _recall(config: Config, info: Info, is_branch: bool) -> None:
             config.set(key, stored.get(key))
     if "model.init" in same and not config.model.revision:
         config.model.revision = stored.get("model.revision", "")
-    if config.privacy.is_on and config.train.tokens and "train.tokens" in same:  # the budget was spread over these
-        config.train.steps = info["steps"]
-        config.train.tokens = None
 
 
 def _digest(info: Info) -> int:
