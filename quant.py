@@ -400,7 +400,8 @@ def int_matmul(a: Tensor, b: Tensor, kernel: str, top: int = 127) -> Tensor:
     if inner > 2**16:  # an int32 sum of more products could overflow
         parts = zip(a.split(2**16, 1), b.split(2**16), strict=True)
         return torch.stack([int_matmul(x, y, kernel, top).long() for x, y in parts]).sum(0)
-    if kernel == "reference" or min(rows, inner, columns) < (2 if a.is_cpu and kernel == "int_mm" else 1):
+    least = 2 if a.is_cpu and kernel == "int_mm" else 1
+    if kernel == "reference" or rows < least or inner < least or columns < least:  # min() would cause recompiles
         return (a.cpu().double() @ b.cpu().double()).to(a.device, torch.int32)  # doubles hold these sums exactly
     if kernel == "onednn":
         return torch.ops.flatllama.onednn_mm(a, b, top)

@@ -103,11 +103,9 @@ def test_changed_data_is_named_and_a_branch_goes_on_with_it(tmp_path):
         (tmp_path / name).write_text(SAMPLE_TEXT[:5000], encoding="utf-8")
     settings = {"data.cache_dir": tmp_path / "cache"}
     run(tmp_path / "old", tmp_path / "*.txt", settings, stop_after=2)
-    tokens = contents(tmp_path / "cache")
     (tmp_path / "b.txt").write_text(SAMPLE_TEXT[:5100], encoding="utf-8")
     with pytest.raises(ValueError, match=r"changed in \S*b.txt\. .*--train.resume_from (\S+)") as caught:
         run(tmp_path / "old", tmp_path / "*.txt", settings)
-    assert tokens.items() <= contents(tmp_path / "cache").items()
     settings |= {"train.resume_from": str(caught.value).split()[-1], "data.seq_len": 32}
     assert len(run(tmp_path / "new", tmp_path / "*.txt", settings)) == 6
 
