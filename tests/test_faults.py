@@ -113,7 +113,8 @@ def test_no_fault_loses_a_run(tmp_path, text_file, exhaustive, kind, ranks):
             assert "damaged" not in said and not any(line.startswith("error: ") for line in said.splitlines()), said
             if status == 0:
                 break
-            assert faults and (status < 0 or status - 128 in SIGNALS or ranks > 1), said
+            never_began = not said or said.endswith("KeyboardInterrupt\n")  # Ctrl-C in the imports of a forked process
+            assert faults and (status < 0 or status - 128 in SIGNALS or ranks > 1 or never_began), said
             if "Stopped and saved after step" in said:
                 assert checkpoint.find_all(folder)[-1].name == f"step_{rows_of(folder)[-1]['step']}"
             faults -= 1
