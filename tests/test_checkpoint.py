@@ -132,3 +132,13 @@ def test_a_save_fills_many_small_files_since_torch_holds_a_whole_one_in_memory(t
     sizes = [path.stat().st_size for path in tmp_path.glob("a/checkpoints/step_3/*.distcp")]
     assert len(sizes) > 10 and max(sizes) < 2 * 40_000
     assert column(run(tmp_path / "a", text_file)) == column(run(tmp_path / "b", text_file))
+
+
+def test_ctrl_c_while_a_checkpoint_loads_is_no_error(tmp_path, text_file, monkeypatch):
+    def interrupted(*_):
+        raise KeyboardInterrupt
+
+    run(tmp_path / "run", text_file, stop_after=2)
+    monkeypatch.setattr(checkpoint.Reader, "read_data", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        run(tmp_path / "run", text_file)

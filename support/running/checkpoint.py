@@ -217,6 +217,8 @@ def _call(function: Callable[..., Any], state: dict[str, Tensor], **options: Any
             function(state, **options)
     except dcp.CheckpointException as error:
         rank, (cause, _) = next(iter(error.failures.items()))
+        if isinstance(cause, KeyboardInterrupt):  # torch wraps even that
+            raise KeyboardInterrupt from None
         raise OSError(f"{cause}, on rank {rank}" if rank else str(cause)) from None
 
 
