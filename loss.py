@@ -152,8 +152,11 @@ def _by_slices(formula: Formula, logits: Tensor, targets: Tensor) -> tuple[Tenso
 
 
 def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
-    """total += left @ right, on a CPU by parts. Autograd would make each chunk's share apart, as large as the head."""
-    parts = 16 if total.is_cpu else 1
+    """total += left @ right, in place. Autograd would make each chunk's share apart, as large as the head."""
+    if left.dtype == total.dtype:
+        total.addmm_(left, right)
+        return
+    parts = 16 if total.is_cpu else 1  # a CPU copies a bf16 product to add it, so it takes a part at a time
     for total_part, left_part in zip(total.chunk(parts), left.chunk(parts), strict=True):
         total_part += left_part @ right
 

@@ -24,21 +24,21 @@ TOKENIZE = (
 
 def jobs(text: Path, examples: Path, scratch: Path) -> dict[str, list[str]]:
     """Each job's arguments for Python. OUT stands for a new folder. Every default that decides the work is typed."""
-    sizes = {"tokens": 8, "bytes": 200}  # times the text
+    sizes = {"tokens": 6, "bytes": 200}  # times the text
     for name, times in sizes.items():
         (scratch / f"{name}.txt").write_bytes(text.read_bytes() * times)
     train = "train.py --train.out_dir OUT --data.cache_dir OUT/cache --train.compile false --train.sample_tokens 0"
-    train += " --optim.lr 1e-4 --data.seq_len 256 --train.eval_rows 1"
+    train += " --optim.lr 1e-4 --data.seq_len 256 --train.eval_rows 1 --schedule.name cosine"  # so, one save
     on_text = f"{train} --data.train {text}"
     on_examples = f"{train} --data.train {examples} --data.prompt_field question --data.response_field answer"
     decode = f"generate.py {MODEL} --prompt Once --temperature 0 --max_new_tokens 128 --compile false"
     lines = {
-        "Train `tiny` with Muon": f"{on_text} --config configs/tiny.toml --train.steps 100",
+        "Train `tiny` with Muon": f"{on_text} --config configs/tiny.toml --train.steps 60",
         "Train `mini` with a vocabulary of 49,152": (
-            f"{on_text} --model.preset mini --data.tokenizer {MODEL} --train.batch_size 8 --train.steps 8"
+            f"{on_text} --model.preset mini --data.tokenizer {MODEL} --train.batch_size 8 --train.steps 4"
         ),
         "Train LoRA on SmolLM2-135M": (
-            f"{on_examples} --model.init {MODEL} --lora.rank 8 --train.batch_size 4 --train.steps 4"
+            f"{on_examples} --model.init {MODEL} --lora.rank 8 --train.batch_size 4 --train.steps 2"
         ),
         "Decode SmolLM2-135M": decode,
         "Decode it in int8": f"{decode} --quant int8",
