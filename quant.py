@@ -51,7 +51,7 @@ def quantize(x: Tensor, dim: int = -1, top: int = 127, noise: Tensor | None = No
     """
     scale = x.abs().amax(dim, keepdim=True).float().clamp(min=1e-30) / top
     if noise is None:
-        return (x * (1 / scale)).round().to(torch.int8), scale
+        return (x * (1 / scale)).round_().to(torch.int8), scale
     return (x / scale + noise).floor().clamp(-top, top).to(torch.int8), scale
 
 

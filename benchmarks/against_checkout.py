@@ -31,6 +31,7 @@ def jobs(text: Path, examples: Path, scratch: Path) -> dict[str, list[str]]:
     train += " --optim.lr 1e-4 --data.seq_len 256 --train.eval_rows 1 --schedule.name cosine"  # so, one save
     on_text = f"{train} --data.train {text}"
     on_examples = f"{train} --data.train {examples} --data.prompt_field question --data.response_field answer"
+    on_examples += " --data.val_fraction 0"  # so that both take the same rows
     decode = f"generate.py {MODEL} --prompt Once --temperature 0 --max_new_tokens 128 --compile false"
     lines = {
         "Train `tiny` with Muon": f"{on_text} --config configs/tiny.toml --train.steps 60",
