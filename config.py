@@ -30,6 +30,7 @@ SHIPPED = Path(__file__).parent / "configs"
 OPTIMIZERS = ("adamw", "adamw8bit", "sophia", "muon", "bnb_adamw8bit", "bnb_paged_adamw")
 PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
 PRECISIONS = ("auto", "fp32", "mixed", "bf16")
+RECIPES = ("by_kind", "uniform")
 ROPE_PREFIX = "rope_scaling_"  # of the keys for the fields of RopeScaling
 
 
@@ -72,6 +73,9 @@ class ModelSettings:
     revision: str = key("", "the hub revision of init; a run records the one that it started from")
     head_dim: int | None = key(None, "width of a head; dim / n_heads", least=2)
     norm_eps: float | None = key(None, "RMSNorm's epsilon")
+    attention_bias: bool | None = key(None, "biases in attention; on for a new tiny, mini or small that is no Qwen")
+    qkv_bias: bool | None = key(None, "biases on queries, keys and values alone, which makes it a Qwen2")
+    qk_norm: bool | None = key(None, "a norm on each query and key, which makes it a Qwen3")
 
 
 @dataclass
@@ -106,6 +110,7 @@ class TrainSettings:
     batch_size: int = key(16, "sequences in an optimizer step, over all ranks", least=1)
     micro_batch_size: int = key(0, "sequences that a rank runs at once; 0 is its whole share")
     seed: int = key(0, "for the weights, the order of the data and all other random bits")
+    recipe: str | None = key(None, "first values, rates and decay; uniform from model.init or under privacy", RECIPES)
     output_init: float = key(0.1, "scales the first weights of each block's output and down projections")
     device: str = key("auto", "where to train", ("auto", "cpu", "cuda", "mps"))
     dtype: str = key("auto", "mixed is bf16 compute on fp32 weights, and is auto where bf16 is fast", PRECISIONS)
@@ -135,14 +140,16 @@ class TrainSettings:
 
 @dataclass
 class OptimSettings:
-    name: str = key("adamw", f"{', '.join(OPTIMIZERS)}, a class in optim.py, or one such as torch.optim.SGD")
-    lr: float | None = key(None, "the peak learning rate; 1e-3 from scratch, 2e-5 from model.init, 2e-4 for LoRA")
-    betas: list[float] | None = key(None, "0.9 0.95, or 0.965 0.99 for sophia; a class of yours keeps its own", below=1)
+    name: str | None = key(None, f"{', '.join(OPTIMIZERS)} or a class's name; muon, or adamw if uniform")
+    lr: float | None = key(None, "the peak rate; by width, batch and length, 2e-5 from model.init, 2e-4 for LoRA")
+    embedding_lr: float | None = key(None, "the embedding's; √dim times lr, twice lr if it is tied, lr if uniform")
+    head_lr: float | None = key(None, "that of a head that is not tied; twice lr, or lr if uniform")
+    betas: list[float] | None = key(None, "of the moments; 0.8 0.95, or 0.9 0.95 if uniform, or your class's", below=1)
     eps: float | None = key(None, "Adam's epsilon; 1e-8, or your class's own")
-    weight_decay: float = key(0.1, "for matrices; norms never decay")
+    weight_decay: float = key(0.1, "for matrices; by kind, the embedding and the head get a hundredth of it")
     clip: float | None = key(None, "the largest global gradient norm; 1, or 0 (off) with in_backward or privacy")
     in_backward: bool = key(False, "apply and free each gradient as soon as it exists")
-    momentum: float | None = key(None, "for muon, and for a class that has one; 0.95, or your class's own", below=1)
+    momentum: float | None = key(None, "for muon; 0.9, or 0.95 if uniform, or your class's own", below=1)
     rho: float | None = key(None, "for sophia, where a larger one clips fewer coordinates; 0.04")
     hessian_every: int = key(10, "for sophia: steps between Hessian estimates", least=1)
 

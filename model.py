@@ -3,7 +3,7 @@
     model = Llama(LlamaConfig(vocab_size=257, dim=64, n_layers=2, n_heads=4))
     logits = model(torch.tensor([[72, 105]]))  # (batch, time, vocab)
 
-This file works when copied alone. It reads from the top: the layers, Llama and its first weights; then what generation
+This file works when copied alone. It reads from the top: the layers, Llama, and the recipe; then what generation
 and packed examples add, MEGABYTE, the presets and the workarounds for kernels. Parameters have Hugging Face's names.
 """
 
@@ -44,6 +44,9 @@ class LlamaConfig:
     rope_scaling: RopeScaling | None = None
     norm_eps: float = 1e-5
     tie_embeddings: bool = False  # whether the embedding is the output head too
+    attention_bias: bool = False  # a bias on each of attention's four projections
+    qkv_bias: bool = False  # or on the first three alone, which makes it a Qwen2
+    qk_norm: bool = False  # an RMSNorm on each head's query and key, which makes it a Qwen3
     arch: ClassVar[str] = "llama"
     patch_size: ClassVar[int] = 1
 
@@ -59,6 +62,8 @@ class LlamaConfig:
                 f"and n_heads ({self.n_heads}) a multiple of n_kv_heads ({self.n_kv_heads})"
             )
         self.head_dim = int(width)
+        if self.qkv_bias and (self.attention_bias or self.qk_norm):
+            raise ValueError("qkv_bias must go without attention_bias and qk_norm, or no other tool opens the model")
 
     def describe(self) -> str:
         return f"{self.n_layers} layers of width {self.dim}, {self.n_heads} heads, vocabulary {self.vocab_size:,}"
@@ -124,16 +129,21 @@ class Attention(nn.Module):
         super().__init__()
         self.head_dim = config.head_dim
         self.max_seq_len = config.max_seq_len
-        self.q_proj = Linear(config.dim, config.n_heads * config.head_dim)
-        self.k_proj = Linear(config.dim, config.n_kv_heads * config.head_dim)
-        self.v_proj = Linear(config.dim, config.n_kv_heads * config.head_dim)
-        self.o_proj = Linear(config.n_heads * config.head_dim, config.dim, branches=2 * config.n_layers)
+        bias = config.attention_bias or config.qkv_bias
+        self.q_proj = Linear(config.dim, config.n_heads * config.head_dim, bias)
+        self.k_proj = Linear(config.dim, config.n_kv_heads * config.head_dim, bias)
+        self.v_proj = Linear(config.dim, config.n_kv_heads * config.head_dim, bias)
+        self.o_proj = Linear(config.n_heads * config.head_dim, config.dim, config.attention_bias, 2 * config.n_layers)
+        self.q_norm = RMSNorm(config.head_dim, config.norm_eps) if config.qk_norm else None
+        self.k_norm = RMSNorm(config.head_dim, config.norm_eps) if config.qk_norm else None
 
     def forward(self, x: Tensor, places: Places, cache: list[Tensor] | None) -> Tensor:
         batch, time, _ = x.shape
         q = self.q_proj(x).view(batch, time, -1, self.head_dim)  # (batch, time, heads, head_dim)
         k = self.k_proj(x).view(batch, time, -1, self.head_dim)  # (batch, time, kv_heads, head_dim)
         v = self.v_proj(x).view(batch, time, -1, self.head_dim)
+        if self.q_norm and self.k_norm:  # which bounds the scores
+            q, k = self.q_norm(q), self.k_norm(k)
         q = rotate(q, places.cos, places.sin)
         k = rotate(k, places.cos, places.sin)
         if places.packing:  # each example gets a row of its own again, so that it cannot see the others
@@ -187,12 +197,13 @@ def linear(x: Tensor, weight: Tensor) -> Tensor:
 
 
 class Linear(nn.Linear):
-    def __init__(self, in_features: int, out_features: int, branches: int = 0) -> None:
-        super().__init__(in_features, out_features, bias=False)
+    def __init__(self, in_features: int, out_features: int, bias: bool = False, branches: int = 0) -> None:
+        super().__init__(in_features, out_features, bias)
         self.branches = branches  # if it adds to the residual stream: how many layers do, which sets its first values
 
     def forward(self, x: Tensor) -> Tensor:
-        return linear(x, self.weight)
+        y = linear(x, self.weight)
+        return y if self.bias is None else y + self.bias.to(x.dtype)
 
 
 class Transformer(nn.Module):
@@ -270,19 +281,51 @@ def matmul_flops(weight: Tensor) -> int:
     return (6 if weight.requires_grad else 4) * weight.numel()
 
 
-def initial_weight(model: "Model", name: str, seed: int, device: torch.device, output_init: float = 0.1) -> Tensor:
+# The recipe: how each kind of parameter starts and learns. docs/benchmarks.md has what each choice is worth.
+
+
+class Kind(NamedTuple):
+    deviation: float  # of its first values, which are normal
+    rate: float  # times optim.lr
+    decay: float  # times optim.weight_decay
+
+
+def recipe(name: str, width: int, is_tied: bool) -> dict[str, Kind]:
+    """The recipe "by_kind" is for a new model. "uniform" has one rate for all, as fine-tuning or a plain loop wants."""
+    # A hidden matrix starts by "small init" (arXiv 1910.05895), so the scale of its output does not grow with width.
+    hidden = Kind(math.sqrt(2 / (5 * width)), rate=1, decay=1)
+    # A norm's gain starts at 1 and a bias at 0. Decay would only pull the gains away from that.
+    vector = Kind(0, rate=1, decay=0)
+    # The embedding starts large, or the blocks' first updates would drown out which token is which. It is about
+    # √width times as large as a matrix, and so are its steps. Decay would wear away the rows of rare tokens.
+    embedding = Kind(0.5, rate=math.isqrt(width), decay=0.01)
+    # The head starts near 0, where all tokens are as likely. It has all its growing to do, so it gets twice the rate.
+    head = Kind(0.001, rate=2, decay=0.01)
+    if is_tied:  # one table must be small enough for logits, and large enough to tell tokens apart
+        embedding = head = head._replace(deviation=hidden.deviation)
+    if name == "uniform":
+        embedding = head = hidden
+    return {"hidden": hidden, "vector": vector, "embedding": embedding, "head": head}
+
+
+def initial_weight(
+    model: "Model", name: str, seed: int, device: torch.device, output_init: float = 0.1, recipe_name: str = "uniform"
+) -> Tensor:
     """The whole of one fresh parameter. It depends on the name and the seed alone, not on how the model is sharded."""
-    path, _, kind = name.rpartition(".")
+    path, _, role = name.rpartition(".")
     layer = model.get_submodule(path)
-    shape = layer.get_parameter(kind).shape
-    if isinstance(layer, nn.RMSNorm | nn.LayerNorm) and kind == "weight":
+    shape = layer.get_parameter(role).shape
+    # Equal biases on queries and keys make RoPE favour near tokens, which a head would otherwise take long to learn.
+    is_gain = isinstance(layer, nn.RMSNorm | nn.LayerNorm) and role == "weight"
+    if is_gain or name.endswith(("q_proj.bias", "k_proj.bias")):
         return torch.ones(shape, device=device)
-    if kind == "bias" or path == "position_embed":
+    if role == "bias" or path == "position_embed":
         return torch.zeros(shape, device=device)
-    if isinstance(layer, Linear) and layer.branches and kind == "weight":  # small, so a block starts near the identity
+    if isinstance(layer, Linear) and layer.branches and role == "weight":  # small, so a block starts near the identity
         std = output_init * math.sqrt(2 / (5 * layer.out_features) / layer.branches)
-    elif kind in ("weight", "global_pad", "local_pad"):  # embeddings and other matrices
-        std = math.sqrt(2 / (5 * shape[-1]))  # the standard deviation of "small init" (arXiv 1910.05895)
+    elif role in ("weight", "global_pad", "local_pad"):
+        kind = {"embed_tokens": "embedding", "lm_head": "head"}.get(path, "hidden")
+        std = recipe(recipe_name, shape[-1], model.config.tie_embeddings)[kind].deviation
     else:
         raise NotImplementedError(f"{name} is a new kind of parameter: give it its first value in initial_weight")
     generator = torch.Generator(device).manual_seed(zlib.crc32(f"{seed} {name}".encode()))
@@ -291,7 +334,7 @@ def initial_weight(model: "Model", name: str, seed: int, device: torch.device, o
 
 @torch.no_grad()
 def init_weights(model: "Model", seed: int | None = None) -> None:
-    """Give the model fresh weights: those of a CPU run with that train.seed. By default, torch draws a seed."""
+    """Give the model fresh weights: those of a "uniform" run with that train.seed. By default, torch draws a seed."""
     if model.head_weight.is_meta:  # it has shapes and no values
         return
     seed = int(torch.randint(2**31, ())) if seed is None else seed

@@ -33,6 +33,16 @@ State = dict[str, Any]
 Betas = tuple[float, float]
 
 
+def automatic_lr(optimizer: str, width: int, tokens_per_step: float, steps: int) -> float:
+    """The peak rate of a new model's hidden matrices.
+
+    Each output sums `width` updates that agree, so a wider model needs a smaller rate (arXiv 2203.03466). A larger
+    batch has less noise and bears a larger one, and a longer run has the time for a smaller one.
+    """
+    scale = {"muon": 1.2, "sophia": 0.3}.get(optimizer, 0.45)  # the last is AdamW's
+    return float(f"{scale / width * (tokens_per_step / max(steps, 50)) ** 0.25:.2g}")
+
+
 def lr_factor(
     name: str,
     step: int,
@@ -44,9 +54,9 @@ def lr_factor(
     power: float = 1.0,
 ) -> float:
     """The share of the peak learning rate at `step`, which counts from 0. It is `final` just after the last step."""
+    stable = stable_until(steps, warmup, decay)
     warmup = in_steps(warmup, steps)
-    stable_until = max(warmup, steps - in_steps(decay, steps))
-    decay_starts = {"constant": steps, "cosine": warmup, "linear": warmup, "polynomial": warmup, "wsd": stable_until}
+    decay_starts = {"constant": steps, "cosine": warmup, "linear": warmup, "polynomial": warmup, "wsd": stable}
     if name not in decay_starts or tail not in ("linear", "cosine"):
         raise ValueError(f"a schedule is {', '.join(decay_starts)}, with a linear or cosine tail; not {name}, {tail}")
     if step < warmup:
@@ -55,6 +65,10 @@ def lr_factor(
     if name == "cosine" or (name == "wsd" and tail == "cosine"):
         return final + (1 - final) * (1 + math.cos(math.pi * progress)) / 2
     return final + (1 - final) * (1 - progress) ** (power if name == "polynomial" else 1)
+
+
+def stable_until(steps: int, warmup: float, decay: float) -> float:
+    return max(in_steps(warmup, steps), steps - in_steps(decay, steps))
 
 
 def in_steps(length: float, steps: int) -> float:

@@ -32,7 +32,7 @@ from data import IGNORE, has_examples, micro_batches, step_rows, unpadded
 from evaluate import evaluate, validation_scores
 from generate import generate
 from loss import training_loss
-from model import Model, ModelConfig, blocks_of
+from model import Model, ModelConfig, blocks_of, recipe
 from optim import Sophia, local, lr_factor, parameter_groups, step_in_backward
 from privacy import PrivateGradient
 from support.formats.model_folders import skeleton
@@ -155,13 +155,15 @@ def must_stop(run: Run) -> bool:
 def set_lr(run: Run, step: int) -> float:
     """A warm-up, then by default a constant rate, then a decay."""
     schedule = run.config.schedule
-    peak = run.config.optim.lr or 0.0
+    optim = run.config.optim
+    peak = optim.lr or 0.0
     final = schedule.final_lr / peak if peak else 0.0
     shape = schedule.warmup, final, schedule.decay, schedule.tail, schedule.power
-    lr = peak * lr_factor(schedule.name, step - 1, run.plan.steps, *shape)
+    factor = lr_factor(schedule.name, step - 1, run.plan.steps, *shape)
+    own_peaks: dict[str, Any] = {"embedding": optim.embedding_lr, "head": optim.head_lr}  # see model.recipe
     for group in run.optimizer.param_groups:
-        group["lr"] = lr
-    return lr
+        group["lr"] = own_peaks.get(group["kind"], peak) * factor
+    return peak * factor
 
 
 # The step: forward, backward, clip, update.
@@ -297,7 +299,11 @@ def set_up(config: Config, world: World, plan: Plan, stored: checkpoint.Info | N
     if config.is_sharded(world.size):
         shard(model, world, config.shard_count(world.size))
     model.to_empty(device=device)
-    optimizer = make_optimizer(config, parameter_groups(model, config.optim.weight_decay), compiler)
+    groups = parameter_groups(model, config.optim.weight_decay)
+    kinds = recipe(config.train.recipe or "", plan.shape.dim, plan.shape.tie_embeddings)
+    for group in groups:
+        group["weight_decay"] *= kinds[group["kind"]].decay
+    optimizer = make_optimizer(config, groups, compiler)
     run = Run(config, world, plan, model, optimizer, compiler)
     if config.optim.in_backward:
         run.in_backward = step_in_backward(optimizer)

@@ -215,7 +215,8 @@ def as_transformers(model):
     from support.formats.weight_formats import config_to_json
 
     transformers = oracle("transformers")
-    theirs = transformers.LlamaForCausalLM(transformers.LlamaConfig(**config_to_json(model.config))).eval()
+    their_config = transformers.AutoConfig.for_model(**config_to_json(model.config))
+    theirs = transformers.AutoModelForCausalLM.from_config(their_config).eval()
     state = {f"model.{name}": value for name, value in model.state_dict().items()}
     state["lm_head.weight"] = state.pop("model.lm_head.weight", state["model.embed_tokens.weight"])
     theirs.load_state_dict(state)

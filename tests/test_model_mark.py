@@ -36,7 +36,7 @@ class RopeScaling(RopeScaling):
 
 @dataclass
 class LlamaConfig(LlamaConfig):
-    qk_norm: bool = DEFAULT
+    unit_qk: bool = DEFAULT
     sliding_window: int | None = None
     skipped: tuple[int, ...] = ()
     place: Place = Place.BEFORE
@@ -53,9 +53,9 @@ class MegabyteConfig(MegabyteConfig):
 class Attention(Attention):
     def __init__(self, config):
         super().__init__(config)
-        if config.qk_norm:
-            self.q_norm = RMSNorm(config.head_dim, config.norm_eps)
-            self.q_proj.register_forward_hook(lambda _, x, q: self.q_norm(q.unflatten(-1, (-1, config.head_dim))).flatten(-2))
+        if config.unit_qk:
+            self.unit = RMSNorm(config.head_dim, config.norm_eps)
+            self.q_proj.register_forward_hook(lambda _, x, q: self.unit(q.unflatten(-1, (-1, config.head_dim))).flatten(-2))
 """  # noqa: E501
 OPTIONAL_NORM = FIELDS.replace("DEFAULT", "False")
 CHANGES = {
@@ -109,11 +109,13 @@ def settings_of(folder):
 
 @pytest.mark.parametrize("is_tied", [False, True])
 @pytest.mark.parametrize("is_scaled", [False, True])
-def test_the_logits_that_stand_for_llama_are_those_of_transformers(is_tied, is_scaled):
-    config = LlamaConfig(**SIZES, tie_embeddings=is_tied, rope_scaling=RopeScaling(8) if is_scaled else None)
+@pytest.mark.parametrize("name", sorted({key[0] for key in STANDARD_PROBES} - {"megabyte"}))
+def test_the_logits_that_stand_for_llama_are_those_of_transformers(is_tied, is_scaled, name):
+    variant = {field: True for field in name.split() if field != "llama"}
+    config = LlamaConfig(**SIZES, **variant, tie_embeddings=is_tied, rope_scaling=RopeScaling(8) if is_scaled else None)
     model, tokens = miniature(config)
     expected = as_transformers(model)(tokens).logits[0, -1, :6].tolist()
-    assert STANDARD_PROBES["llama", is_tied, is_scaled][1:7] == pytest.approx(expected, abs=TOLERANCE / 10)
+    assert STANDARD_PROBES[name, is_tied, is_scaled][1:7] == pytest.approx(expected, abs=TOLERANCE / 10)
     assert mark_of(config) is None
 
 
@@ -173,14 +175,14 @@ def test_a_changed_megabyte_is_marked_too(tmp_path, code):
 
 def test_new_fields_are_saved_and_loaded_whatever_their_type(tmp_path, code):
     new = code(OPTIONAL_NORM)
-    values = {"qk_norm": True, "sliding_window": 4096, "skipped": (1, 2), "place": new.Place.AFTER}
+    values = {"unit_qk": True, "sliding_window": 4096, "skipped": (1, 2), "place": new.Place.AFTER}
     for config in (
         new.LlamaConfig(**SIZES, **values, rope_scaling=new.RopeScaling(8, warmth=2.0)),
         new.MegabyteConfig(257, 2, 8, 1, 2, 8, 1, 2, gain=3.0),
     ):
         folder = new.save_model(new.build(config), BYTES, tmp_path / config.arch)
         assert new.open_weights(folder).config == config
-        with pytest.raises(ValueError, match="sets the field '(qk_norm|gain)'"):
+        with pytest.raises(ValueError, match="sets the field '(unit_qk|gain)'"):
             open_weights(folder)
 
 
@@ -191,11 +193,11 @@ def test_a_new_field_at_its_default_leaves_a_llama_and_older_folders_get_the_def
         tmp_path / "new"
     )
     assert open_weights(tmp_path / "new").config == LlamaConfig(**SIZES)
-    assert code(CHANGES["QK-norm, always on"]).open_weights(tmp_path / "new").config.qk_norm is False
+    assert code(CHANGES["QK-norm, always on"]).open_weights(tmp_path / "new").config.unit_qk is False
 
     save_model(random_llama(**SIZES, rope_scaling=RopeScaling(8)), BYTES, tmp_path / "old")
     config = new.open_weights(tmp_path / "old").config
-    assert (config.qk_norm, config.rope_scaling.warmth) == (False, 1.0)
+    assert (config.unit_qk, config.rope_scaling.warmth) == (False, 1.0)
     new.check_same_code(tmp_path / "old")
     assert new.mark_of(replace(config, sliding_window=4096))["fields"] == ["sliding_window"]  # no logit shows this
 

@@ -42,8 +42,9 @@ MEGABYTE_SIZES = {name: size for name, size in LLAMA_SIZES.items() if name != "h
     "local_kv_heads": 1,
     "local_ffn_dim": 24,
 }
+VARIANTS = ("attention_bias", "qkv_bias", "qk_norm")
 STANDARD_FIELDS = {
-    "llama": [*LLAMA_SIZES, "rope_scaling", "tie_embeddings"],
+    "llama": [*LLAMA_SIZES, "rope_scaling", "tie_embeddings", *VARIANTS],
     "megabyte": list(MEGABYTE_SIZES),
     "rope_scaling": list(SCALING_SIZES),
 }
@@ -54,6 +55,22 @@ STANDARD_PROBES = {
     ("llama", True, False): [47520, 1.866567, 0.859372, -3.256561, -1.154755, -1.631332, 2.945336, 0, 0],
     ("llama", False, True): [48544, 0.075167, 1.782029, -0.609178, -0.657367, 0.35858, -1.416738, 0, 0],
     ("llama", True, True): [47520, 1.503103, -0.527005, -3.340618, -1.203839, -1.4787, 1.793335, 0, 0],
+    ("attention_bias", False, False): [49120, -1.7379, 2.61337, 1.76145, -0.62287, -2.0167, -0.14606, 0, 0],
+    ("attention_bias", True, False): [48096, -0.02609, 0.40029, -0.56325, 0.98289, 0.79732, 1.84381, 0, 0],
+    ("attention_bias", False, True): [49120, -1.6781, 2.59151, 1.70934, -0.64039, -1.89485, -0.22069, 0, 0],
+    ("attention_bias", True, True): [48096, -0.08242, 0.42032, -0.59198, 1.0384, 0.71183, 1.85284, 0, 0],
+    ("qkv_bias", False, False): [48928, 0.25431, 1.61921, -1.87467, 0.70076, 1.47547, -0.54053, 0, 0],
+    ("qkv_bias", True, False): [47904, 1.68219, 2.18348, -0.23142, -0.78141, -1.00652, -0.74658, 0, 0],
+    ("qkv_bias", False, True): [48928, -0.00379, 1.95686, -1.72528, 0.6459, 1.35101, -0.62307, 0, 0],
+    ("qkv_bias", True, True): [47904, 1.63561, 1.9945, -0.40654, -0.64696, -1.09195, -0.7072, 0, 0],
+    ("qk_norm", False, False): [48640, 1.22808, 0.71701, -0.08744, -0.92754, 0.10583, -2.37241, 0, 0],
+    ("qk_norm", True, False): [47616, 2.02815, 0.76207, -2.87169, -1.3004, -1.41347, 2.66892, 0, 0],
+    ("qk_norm", False, True): [48640, -0.15132, 2.00511, -1.0643, -0.74767, 0.39677, -0.40792, 0, 0],
+    ("qk_norm", True, True): [47616, 0.6383, -0.06714, -1.5179, -1.8589, -0.93994, 0.23675, 0, 0],
+    ("attention_bias qk_norm", False, False): [49216, -1.74597, 2.57126, 1.79951, -0.58586, -1.97721, -0.13832, 0, 0],
+    ("attention_bias qk_norm", True, False): [48192, -0.09541, 0.42385, -0.51383, 1.11007, 0.75662, 1.85657, 0, 0],
+    ("attention_bias qk_norm", False, True): [49216, -1.69149, 2.56955, 1.77878, -0.61259, -1.91691, -0.19775, 0, 0],
+    ("attention_bias qk_norm", True, True): [48192, -0.09646, 0.44682, -0.54892, 1.1223, 0.76072, 1.86334, 0, 0],
     ("megabyte", True, False): [53920, -0.984105, 1.287157, -0.374725, 1.068833, -0.917779, 0.577524, 0, 0],
 }
 Mark = dict[str, list[Any]]  # "fields": the new fields that are not at their defaults; "probe": as `probe` gives it
@@ -71,7 +88,8 @@ def difference(mark: Mark | None, config: ModelConfig) -> str:
     known = [field.name for part in _parts(config) for field in new_fields(part)]
     if mark and (unknown := [name for name in mark["fields"] if name not in known]):
         return f"it sets the field {unknown[0]!r}, which this model.py does not have"
-    stored = mark["probe"] if mark else STANDARD_PROBES[config.arch, config.tie_embeddings, len(_parts(config)) > 1]
+    variant = " ".join(name for name in VARIANTS if getattr(config, name, False)) or config.arch
+    stored = mark["probe"] if mark else STANDARD_PROBES[variant, config.tie_embeddings, len(_parts(config)) > 1]
     # A mark of seven numbers says nothing of the extremes.
     if stored and all(abs(a - b) <= TOLERANCE for a, b in zip(probe(config), stored, strict=False)):
         return ""

@@ -103,14 +103,19 @@ HF_KEYS = {
     "norm_eps": ("rms_norm_eps", 1e-6),
     "tie_embeddings": ("tie_word_embeddings", False),
     "rope_theta": ("rope_theta", 10_000.0),
+    "attention_bias": ("attention_bias", False),
+    "qkv_bias": ("qkv_bias", False),  # to transformers, the model_type says these two
+    "qk_norm": ("qk_norm", False),
 }
 # Each model_type that is a Llama to us, with the defaults in which it differs.
 FAMILIES: dict[str, dict[str, Any]] = {
     "llama": {},
     "mistral": {"num_key_value_heads": 8, "max_position_embeddings": 131072, "sliding_window": 4096},
+    "qwen2": {"num_key_value_heads": 32, "max_position_embeddings": 32768, "qkv_bias": True},
+    "qwen3": {"num_key_value_heads": 32, "max_position_embeddings": 32768, "qk_norm": True, "head_dim": 128},
 }
 # Features of other models that pass for Llama, each with the only value that we implement.
-HF_FIXED: dict[str, Any] = {"hidden_act": "silu", "attention_bias": False, "mlp_bias": False, "quantization_config": {}}
+HF_FIXED: dict[str, Any] = {"hidden_act": "silu", "mlp_bias": False, "quantization_config": {}}
 HF_FIXED |= {"rope_interleaved": False, "partial_rotary_factor": 1, "per_layer_config": {}, "configuration_files": []}
 # Keys of a base's config.json that would be untrue of our export: other spellings, and files that stay behind.
 NOT_KEPT = re.compile(r"dtype|rope_(scaling|parameters)|(original_max|transformers|flatllama)_.*|auto_map|_name_or.*")
@@ -145,16 +150,17 @@ def config_to_json(
         llama3 = {"rope_type": "llama3"} | {name: getattr(scaling, name) for name in STANDARD_FIELDS["rope_scaling"]}
         is_linear = scaling.original_max_position_embeddings == 0  # no rotation counts as fast: all slow down alike
         document["rope_scaling"] = {"rope_type": "linear", "factor": scaling.factor} if is_linear else llama3
-    if suffix:
+    # A model stays what it was. transformers refuses a Llama whose heads do not divide its width, and not a Mistral.
+    is_mistral = declared.get("model_type") == "mistral" or config.dim % config.n_heads
+    family = "qwen3" if config.qk_norm else "qwen2" if config.qkv_bias else "mistral" if is_mistral else "llama"
+    if suffix or (family == "mistral" and config.attention_bias):
         return document
-    # A model stays what it was. transformers lets only a Mistral have heads that do not divide its width.
-    if declared.get("model_type") != "mistral" and config.dim % config.n_heads == 0:
-        return document | {"model_type": "llama", "architectures": ["LlamaForCausalLM"], "hidden_act": "silu"}
-    window = _window(declared)
-    if window == config.max_seq_len:  # only we are held to the window
-        document["max_position_embeddings"] = max(window, declared.get("max_position_embeddings") or 0)
-    document["sliding_window"] = window if window >= config.max_seq_len else None  # it was trained here without one
-    return document | {"model_type": "mistral", "architectures": ["MistralForCausalLM"], "hidden_act": "silu"}
+    if family == "mistral":
+        window = _window(declared)
+        if window == config.max_seq_len:  # only we are held to the window
+            document["max_position_embeddings"] = max(window, declared.get("max_position_embeddings") or 0)
+        document["sliding_window"] = window if window >= config.max_seq_len else None  # it was trained without one
+    return document | {"model_type": family, "architectures": [f"{family.title()}ForCausalLM"], "hidden_act": "silu"}
 
 
 def config_from_json(document: dict[str, Any], path: Path) -> ModelConfig:
@@ -186,6 +192,11 @@ def _llama_from_json(document: dict[str, Any], saved: dict[str, Any]) -> LlamaCo
     values = {
         name: setting(given, key, kinds[name], default) for name, (key, default) in HF_KEYS.items() if name in kinds
     }
+    if document["model_type"] == "qwen2":
+        values["attention_bias"] = False  # transformers does not read it
+    is_sliding = document.get("use_sliding_window") and document.get("max_window_layers", 28) < values["n_layers"]
+    if "sliding_attention" in document["layer_types"] if document.get("layer_types") else is_sliding:
+        raise Mistake("a sliding window in some layers is not implemented; use transformers for this model")
     original = "original_max_position_embeddings"  # of this one, the one outside wins
     scaling = _scaling_from_json(rope | {original: document.get(original, rope.get(original, values["max_seq_len"]))})
     values["rope_scaling"] = scaling and _from_plain(saved.get("rope_scaling", {}) | scaling, RopeScaling)

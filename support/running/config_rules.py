@@ -7,12 +7,12 @@ from typing import Any
 import torch
 
 from config import OPTIMIZERS, PROJECTIONS, ROPE_PREFIX, Config
-from model import PRESETS, ModelConfig, RopeScaling
-from optim import build_optimizer, in_steps, optimizer_class, parameter_groups, takes
+from model import PRESETS, LlamaConfig, ModelConfig, RopeScaling, recipe
+from optim import automatic_lr, build_optimizer, in_steps, optimizer_class, parameter_groups, takes
 from quant import MATMULS
 from support.running.messages import Mistake, as_mistake
 
-USUAL_OPTIONS: dict[str, Any] = {"betas": [0.9, 0.95], "eps": 1e-8, "momentum": 0.95, "rho": 0.04}
+OPTIONS = ("betas", "eps", "momentum", "rho")  # of an optimizer's class
 
 
 def resolve(config: Config, ranks: int) -> None:
@@ -23,17 +23,17 @@ def resolve(config: Config, ranks: int) -> None:
 
 
 def make_optimizer(config: Config, groups: list[dict[str, Any]], compiler: Any = None) -> torch.optim.Optimizer:
-    options = {name: getattr(config.optim, name) for name in ("lr", *USUAL_OPTIONS)}
+    options = {name: getattr(config.optim, name) for name in ("lr", *OPTIONS)}
     options["betas"] = tuple(config.optim.betas) if config.optim.betas else None
     with as_mistake("optim.name"):
-        return build_optimizer(config.optim.name, groups, config.train.seed, compiler, **options)
+        return build_optimizer(config.optim.name or "", groups, config.train.seed, compiler, **options)
 
 
 def _fill_defaults(config: Config) -> None:
     lora = config.lora
     optim = config.optim
-    if optim.lr is None:  # the rate that suits a new model would wreck a trained one. An adapter starts from nothing
-        optim.lr = 2e-4 if config.has_lora else 2e-5 if config.model.init else 1e-3
+    config.train.recipe = config.train.recipe or ("uniform" if config.model.init or config.privacy.is_on else "by_kind")
+    optim.name = optim.name or ("muon" if config.train.recipe == "by_kind" else "adamw")
     if lora.rank and not lora.init:
         lora.alpha = lora.alpha or 2.0 * lora.rank
         lora.targets = lora.targets or list(PROJECTIONS)
@@ -44,14 +44,36 @@ def _fill_defaults(config: Config) -> None:
     config.data.hold_out = config.data.hold_out or "each_file"
     if optim.clip is None:
         optim.clip = 0.0 if optim.in_backward or config.privacy.is_on else 1.0
-    optim.betas = optim.betas or ([0.965, 0.99] if optim.name == "sophia" else None)
-    for name, value in USUAL_OPTIONS.items():
-        if getattr(optim, name) is None and (optim.name in OPTIMIZERS or "." in optim.name):  # yours keeps its own
-            setattr(optim, name, list(value) if name == "betas" else value)
+    for name, value in _usual_options(config).items():
+        if getattr(optim, name) is None and (optim.name in OPTIMIZERS or "." in str(optim.name)):  # not yours
+            setattr(optim, name, value)
     if not config.model.init:
         config.model.preset = config.model.preset or "tiny"
         if config.model.arch == "megabyte" and f"megabyte-{config.model.preset}" in PRESETS:
             config.model.preset = f"megabyte-{config.model.preset}"
+
+
+def _usual_options(config: Config) -> dict[str, Any]:
+    is_sophia = config.optim.name == "sophia"
+    usual = {"betas": [0.965, 0.99] if is_sophia else [0.9, 0.95], "eps": 1e-8, "momentum": 0.95, "rho": 0.04}
+    shorter = {"betas": [0.8, 0.99 if is_sophia else 0.95], "momentum": 0.9}  # a new model's gradient changes fast
+    return usual | shorter if config.train.recipe == "by_kind" else usual
+
+
+def settle_rates(config: Config, shape: ModelConfig, tokens_per_step: float, steps: int) -> None:
+    optim = config.optim
+    if optim.lr is None and config.model.init:  # a new model's rate would wreck it. An adapter starts from nothing
+        optim.lr = 2e-4 if config.has_lora else 2e-5
+    if optim.lr is None:
+        by_kind = automatic_lr(optim.name or "", shape.dim * shape.patch_size, tokens_per_step, steps)
+        optim.lr = by_kind if config.train.recipe == "by_kind" else 1e-3
+    kinds = recipe(config.train.recipe or "", shape.dim, shape.tie_embeddings)
+    if optim.embedding_lr is None and not config.has_lora:
+        optim.embedding_lr = optim.lr * kinds["embedding"].rate
+    if optim.head_lr is None and not config.has_lora and not shape.tie_embeddings:
+        optim.head_lr = optim.lr * kinds["head"].rate
+    if config.schedule.final_lr > optim.lr:
+        raise Mistake(f"schedule.final_lr is above optim.lr, which is {optim.lr}")
 
 
 def _refuse(config: Config, ranks: int) -> None:
@@ -75,7 +97,6 @@ def _refuse(config: Config, ranks: int) -> None:
         (unknown_targets, f"lora.targets are among {', '.join(PROJECTIONS)}, not {', '.join(unknown_targets)}"),
         (has_privacy_keys and not config.privacy.is_on, "privacy is off until privacy.epsilon is set"),
         (optim.betas and len(optim.betas) not in (2, 3), "optim.betas must be two numbers, or three for AdEMAMix"),
-        (config.schedule.final_lr > (optim.lr or 0), f"schedule.final_lr is above optim.lr, which is {optim.lr}"),
         (ranks % (train.shard_size or 1), f"train.shard_size must divide the number of ranks, which is {ranks}"),
     ):
         if is_wrong:
@@ -85,7 +106,7 @@ def _refuse(config: Config, ranks: int) -> None:
         "optim.in_backward": optim.in_backward,
         "optim.clip": optim.clip,
         "gradient accumulation": 0 < train.micro_batch_size < math.ceil(train.batch_size / ranks),
-        "bitsandbytes": optim.name.startswith(("bnb_", "bitsandbytes.")),
+        "bitsandbytes": str(optim.name).startswith(("bnb_", "bitsandbytes.")),
         "sharding": config.is_sharded(ranks),
         "train.shard_size": train.shard_size > 1,
         "sophia": optim.name == "sophia",
@@ -123,11 +144,13 @@ REFUSED = [
 ]
 
 
-def idle_settings(config: Config, steps: int, has_validation: bool) -> list[str]:
+def idle_settings(config: Config, shape: ModelConfig, steps: int, has_validation: bool) -> list[str]:
     """A note for each setting that was given, and cannot take effect in a run of `steps`."""
     schedule = config.schedule
-    kind = optimizer_class(config.optim.name)
-    is_idle = {f"optim.{name}": not takes(kind, name) for name in USUAL_OPTIONS} | {
+    kind = optimizer_class(config.optim.name or "")
+    is_idle = {f"optim.{name}": not takes(kind, name) for name in OPTIONS} | {
+        "optim.embedding_lr": config.has_lora,
+        "optim.head_lr": config.has_lora or shape.tie_embeddings,
         "optim.hessian_every": config.optim.name != "sophia",
         "schedule.decay schedule.tail": schedule.name != "wsd",
         "schedule.power": schedule.name != "polynomial",
@@ -144,7 +167,7 @@ def idle_settings(config: Config, steps: int, has_validation: bool) -> list[str]
     }
     idle = [key for keys in is_idle if is_idle[keys] for key in keys.split()]
     given = config.flat()
-    usual = Config().flat() | {f"optim.{name}": value for name, value in USUAL_OPTIONS.items()}
+    usual = Config().flat() | {f"optim.{name}": value for name, value in _usual_options(config).items()}
     notes = [f"{key} has no effect in this run" for key in idle if given[key] not in (usual[key], None)]
     warmup = in_steps(schedule.warmup, steps)
     if warmup > steps or (warmup == steps and schedule.name != "constant"):
@@ -175,6 +198,10 @@ def model_config(config: Config, tokens: int, initial: ModelConfig | None) -> Mo
             changes = {"vocab_size": tokens, "max_seq_len": config.data.seq_len or shape.max_seq_len} | changes
     with as_mistake("[model]"):
         shape = replace(shape, **{name: value for name, value in changes.items() if name in vars(shape)})
+    is_own = not initial and not PRESETS[config.model.preset or ""].vocab_size  # and no published shape
+    if is_own and isinstance(shape, LlamaConfig) and config.model.attention_bias is None:
+        is_llama = not (shape.qk_norm or shape.qkv_bias or shape.dim % shape.n_heads)  # to transformers
+        shape.attention_bias = config.model.attention_bias = is_llama and config.train.recipe == "by_kind"
     if shape.vocab_size < tokens:
         raise Mistake(f"the tokenizer has {tokens:,} ids, but the model {shape.vocab_size:,}; set model.vocab_size")
     if (config.data.seq_len or 0) > shape.max_seq_len:

@@ -65,7 +65,7 @@ def estimate(config: Config, model: Model, device: torch.device, ranks: int, is_
     gathered = [p for name, p in model.named_parameters() if "layers." not in name or "layers.0." in name]
     gathered += blocks_of(model)[0].parameters()
 
-    is_paged = "paged" in config.optim.name.lower() and device.type == "cuda"
+    is_paged = _is_paged(config) and device.type == "cuda"
     parts = {
         "weights": sum(map(_stored_bytes, model.parameters())) / shards,
         "gradients": gradients,
@@ -83,6 +83,10 @@ def estimate(config: Config, model: Model, device: torch.device, ranks: int, is_
         passing = max(passing, gradients + scratch + kept - one_block)
     fixed = sum(parts.get(name, 0) for name in ("weights", "optimizer", "gathered weights", "runtime"))
     return parts | {"peak": fixed + passing}
+
+
+def _is_paged(config: Config) -> bool:
+    return "paged" in str(config.optim.name).lower()
 
 
 def _stored_bytes(p: Any) -> int:
@@ -171,7 +175,7 @@ def check_fits(config: Config, model: Model, device: torch.device, ranks: int) -
     """Refuse what surely cannot fit in memory or on the disk. The first save is too late to learn that."""
     room = hardware.total_memory(device) * config.shard_count(ranks)
     needed: float = sum(map(_stored_bytes, model.parameters()))
-    if needed <= room and "paged" not in config.optim.name.lower():  # or even the optimizer's probes may be too large
+    if needed <= room and not _is_paged(config):  # or even the optimizer's probes may be too large
         needed += _state_bytes(config, model)
     if needed > room:
         raise MemoryError(f"the weights and the optimizer alone need {needed / GB:,.1f} GB of {room / GB:,.1f} GB")
@@ -196,7 +200,7 @@ def _remedies(config: Config, ranks: int) -> str:
     remedies = {
         f"--train.micro_batch_size {rows // 2}": rows > 1 and not config.optim.in_backward,
         "--train.activation_checkpointing true": not config.train.activation_checkpointing,
-        "--optim.name adamw8bit": "8bit" not in config.optim.name and "paged" not in config.optim.name,
+        "--optim.name adamw8bit": "8bit" not in str(config.optim.name) and not _is_paged(config),
         "--quant.mode int8_weights": config.has_lora and config.quant.mode == "none",
         "--train.dtype bf16": config.train.dtype != "bf16",
         "a smaller train.batch_size or data.seq_len, or more GPUs": True,

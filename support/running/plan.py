@@ -18,7 +18,7 @@ import lora
 from config import Config
 from data import Data, has_examples, parts_of
 from model import PRESETS, Model, ModelConfig, initial_weight
-from optim import in_steps
+from optim import stable_until
 from privacy import epsilon_for, noise_for
 from quant import choose_kernel, former_norm
 from support.formats.model_folders import Weights, check_adapter, fill, open_adapter, open_config, open_weights
@@ -28,7 +28,7 @@ from support.reading import chat
 from support.reading.datasets import load_data
 from support.reading.report import describe_data
 from support.running import hardware
-from support.running.config_rules import idle_settings, model_config
+from support.running.config_rules import idle_settings, model_config, settle_rates
 from support.running.coordination import World, check_agreement, together
 from support.running.messages import Mistake, as_mistake, command, say
 from tokenizer import Tokenizer, load_tokenizer
@@ -117,8 +117,9 @@ def make_plan(config: Config, stored: dict[str, Any] | None = None) -> Plan:
             steps = stored.get("steps", steps)  # the budget was spread over these
         _settle_noise(config, len(train), steps)
     prompt = _sample_prompt(config, tokenizer, shape, has_examples(train))
-    stable_until = max(in_steps(config.schedule.warmup, steps), steps - in_steps(config.schedule.decay, steps))
-    decay_start = stable_until if config.schedule.name == "wsd" else None
+    settle_rates(config, shape, tokens_per_step, steps)
+    schedule = config.schedule
+    decay_start = stable_until(steps, schedule.warmup, schedule.decay) if schedule.name == "wsd" else None
     return Plan(tokenizer, shape, train, val, steps, tokens_per_step, prompt, initial, adapter, decay_start)
 
 
@@ -207,7 +208,7 @@ def give_first_weights(model: Model, config: Config, plan: Plan) -> None:
         if name.endswith("lora_B"):
             return torch.zeros(shape)
         if not plan.initial:
-            return initial_weight(model, name, settings.seed, device, settings.output_init)
+            return initial_weight(model, name, settings.seed, device, settings.output_init, settings.recipe or "")
         # A BitNet has norms that the Llama which it starts from has not.
         source = name if name in plan.initial.tensors else former_norm(name)
         if not source:
@@ -290,5 +291,5 @@ def announce(config: Config, world: World, plan: Plan, model: Model, is_compiled
         spent = f"ε {epsilon_for(privacy.noise_multiplier, privacy.delta, rate, plan.steps):.3f} at δ {privacy.delta:g}"
         say(f"privacy {spent}: noise {privacy.noise_multiplier:.4f}, sampling rate {rate:.4g}")
     say(describe_data(config, plan.train, plan.val, plan.tokenizer, plan.steps))
-    for note in idle_settings(config, plan.steps, has_validation=len(plan.val) > 0):
+    for note in idle_settings(config, plan.shape, plan.steps, has_validation=len(plan.val) > 0):
         say(f"note: {note}")

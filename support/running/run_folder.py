@@ -35,6 +35,8 @@ from tokenizer import load_tokenizer
 DATA_KEYS = ("data.seq_len", "data.shuffle", "train.batch_size", "train.seed")
 # With another value for one of these, the saved state would mean something else.
 STATE_KEYS = ("optim.name", "quant.mode", "lora.rank", "lora.alpha", "lora.targets", "privacy.noise_multiplier")
+# What a stored run did, if it is older than the key.
+BEFORE_THE_KEY = {"data.hold_out": "end", "data.allow_lossy_tokenizer": True, "train.recipe": "uniform"}
 PRIVATE_FILE = "private_data.json"  # what a private run must know of its data to resume. It is part of no model
 
 
@@ -119,7 +121,7 @@ class RunFolder(ExitStack):
             self.files = model_files(plan.shape, plan.tokenizer, dtype, config.quant.mode == "bitnet", declared)
             self.identity["the dtype that the weights are stored in"] = str(dtype)
         if not config.model.init:
-            self.identity["train.output_init"] = config.train.output_init
+            self.identity |= {key: settings[key] for key in ("train.output_init", "train.recipe")}
         validation = [[plan.val.fingerprint, len(plan.val)], config.train.eval_rows] if len(plan.val) else None
         self.facts: Info = {"steps": plan.steps, "device": device.type, "validation": validation, "settings": settings}
         if config.privacy.is_on:
@@ -198,7 +200,7 @@ class RunFolder(ExitStack):
     def _differences(self) -> dict[str, str]:
         """Each part of the identity that differs from the checkpoint's. A field which that lacks had its default."""
         fields = [field for field in dataclasses.fields(self.plan.shape) if field.default is not dataclasses.MISSING]
-        stored = {f"model.{field.name}": field.default for field in fields} | self.info["identity"]
+        stored = {f"model.{field.name}": field.default for field in fields} | BEFORE_THE_KEY | self.info["identity"]
         changes = {}
         for key, value in self.identity.items():
             old = stored.get(key, value)
@@ -300,10 +302,10 @@ class RunFolder(ExitStack):
 
 def _recall(config: Config, info: Info, is_branch: bool) -> None:
     """What `auto` chose when a run began stays, though it might choose otherwise today."""
-    stored = {"data.hold_out": "end", "data.allow_lossy_tokenizer": True} | info["settings"]  # if it predates those
+    stored = BEFORE_THE_KEY | info["settings"]
     now = config.flat()
     same = {key for key in now if stored.get(key) == now[key]}
-    keys = ["optim.lr"]
+    keys = ["train.recipe", "model.attention_bias", "optim.name", "optim.lr", "optim.betas", "optim.momentum"]
     if not is_branch or same >= {"data.train", "data.val"}:
         keys += ["data.seq_len", "data.val_fraction", "data.hold_out", "data.allow_lossy_tokenizer"]
     if config.privacy.is_on:
@@ -311,6 +313,9 @@ def _recall(config: Config, info: Info, is_branch: bool) -> None:
     for key in keys:
         if now[key] is None:
             config.set(key, stored.get(key))
+    for key in ("optim.embedding_lr", "optim.head_lr"):  # these keep their ratio to optim.lr, if that has changed
+        if now[key] is None and stored.get(key) is not None and stored["optim.lr"]:
+            config.set(key, stored[key] * (config.optim.lr / stored["optim.lr"]))
     if "model.init" in same and not config.model.revision:
         config.model.revision = stored.get("model.revision", "")
 
