@@ -144,7 +144,7 @@ class OptimSettings:
     lr: float | None = key(None, "the peak rate; by width, batch and length, 2e-5 from model.init, 2e-4 for LoRA")
     embedding_lr: float | None = key(None, "the embedding's; √dim times lr, twice lr if it is tied, lr if uniform")
     head_lr: float | None = key(None, "that of a head that is not tied; twice lr, or lr if uniform")
-    betas: list[float] | None = key(None, "of the moments; 0.8 0.95, or 0.9 0.95 if uniform, or your class's", below=1)
+    betas: list[float] | None = key(None, "of the moments; 0.8 0.98, or 0.9 0.95 if uniform, or your class's", below=1)
     eps: float | None = key(None, "Adam's epsilon; 1e-8, or your class's own")
     weight_decay: float = key(0.1, "for matrices; by kind, the embedding and the head get a hundredth of it")
     clip: float | None = key(None, "the largest global gradient norm; 1, or 0 (off) with in_backward or privacy")
@@ -280,7 +280,8 @@ def _read_flags(arguments: list[str]) -> tuple[str, dict[str, Any]]:
     parser.add_argument("--config", default="", metavar="FILE", help="a TOML file, or the name of one in configs/")
     for name, default in Config().flat().items():
         text = f"{explain(KEYS[name])} [{show(default)}]".replace("%", "%%")
-        parser.add_argument(f"--{name}", action="append", nargs="*", metavar="VALUE", help=text)
+        flags = [f"--{name}", *[f"--{KEYS[name].name}"] * name.endswith("_field")]  # as the other commands spell those
+        parser.add_argument(*flags, action="append", nargs="*", metavar="VALUE", help=text)
     arguments = [re.sub(r"(?<=^--)[\w.-]+", lambda flag: flag[0].replace("-", "_"), word) for word in arguments]
     parsed, unknown = parser.parse_known_args(arguments or ["--help"])
     if unknown:

@@ -292,19 +292,22 @@ class Kind(NamedTuple):
 
 def recipe(name: str, width: int, is_tied: bool) -> dict[str, Kind]:
     """The recipe "by_kind" is for a new model. "uniform" has one rate for all, as fine-tuning or a plain loop wants."""
-    # A hidden matrix starts by "small init" (arXiv 1910.05895), so the scale of its output does not grow with width.
-    hidden = Kind(math.sqrt(2 / (5 * width)), rate=1, decay=1)
-    # A norm's gain starts at 1 and a bias at 0. Decay would only pull the gains away from that.
-    vector = Kind(0, rate=1, decay=0)
-    # The embedding starts large, or the blocks' first updates would drown out which token is which. It is about
-    # √width times as large as a matrix, and so are its steps. Decay would wear away the rows of rare tokens.
+    # "Small init" (arXiv 1910.05895): the scale of a matrix's output does not grow with its width.
+    small = math.sqrt(2 / (5 * width))
+    # Hidden matrices start smaller still, so that what they learn soon outweighs the noise that they began with.
+    hidden = Kind(small / 2, rate=1, decay=1)
+    # A norm's gain starts at 1, and decay would only pull it away. The deviation is for the biases of queries and keys,
+    # which start equal. RoPE then makes each head favour near tokens in a way of its own, which takes long to learn.
+    vector = Kind(1, rate=1, decay=0)
+    # The embedding starts large, or the blocks' first updates would drown out which token is which. It is some √width
+    # times as large as a matrix, and so are its steps. Decay would wear away the rows of rare tokens.
     embedding = Kind(0.5, rate=math.isqrt(width), decay=0.01)
     # The head starts near 0, where all tokens are as likely. It has all its growing to do, so it gets twice the rate.
     head = Kind(0.001, rate=2, decay=0.01)
     if is_tied:  # one table must be small enough for logits, and large enough to tell tokens apart
-        embedding = head = head._replace(deviation=hidden.deviation)
+        embedding = head = head._replace(deviation=small)
     if name == "uniform":
-        embedding = head = hidden
+        hidden = embedding = head = Kind(small, rate=1, decay=1)
     return {"hidden": hidden, "vector": vector, "embedding": embedding, "head": head}
 
 
@@ -315,21 +318,27 @@ def initial_weight(
     path, _, role = name.rpartition(".")
     layer = model.get_submodule(path)
     shape = layer.get_parameter(role).shape
-    # Equal biases on queries and keys make RoPE favour near tokens, which a head would otherwise take long to learn.
-    is_gain = isinstance(layer, nn.RMSNorm | nn.LayerNorm) and role == "weight"
-    if is_gain or name.endswith(("q_proj.bias", "k_proj.bias")):
+    kinds = recipe(recipe_name, shape[-1], model.config.tie_embeddings)
+
+    def normal(size: Any, deviation: float, key: str = name) -> Tensor:
+        generator = torch.Generator(device).manual_seed(zlib.crc32(f"{seed} {key}".encode()))
+        return torch.empty(size, device=device).normal_(0, deviation, generator=generator)
+
+    if isinstance(layer, nn.RMSNorm | nn.LayerNorm) and role == "weight":
         return torch.ones(shape, device=device)
+    if name.endswith(("q_proj.bias", "k_proj.bias")):  # one draw for both, with a row for each key head
+        attention = path.rpartition(".")[0]
+        heads: Any = model.get_submodule(attention)
+        rows = normal(heads.k_proj.out_features, kinds["vector"].deviation, attention).view(-1, heads.head_dim)
+        return rows.repeat_interleave(shape[0] // rows.numel(), dim=0).flatten()
     if role == "bias" or path == "position_embed":
         return torch.zeros(shape, device=device)
     if isinstance(layer, Linear) and layer.branches and role == "weight":  # small, so a block starts near the identity
-        std = output_init * math.sqrt(2 / (5 * layer.out_features) / layer.branches)
-    elif role in ("weight", "global_pad", "local_pad"):
-        kind = {"embed_tokens": "embedding", "lm_head": "head"}.get(path, "hidden")
-        std = recipe(recipe_name, shape[-1], model.config.tie_embeddings)[kind].deviation
-    else:
+        return normal(shape, output_init * math.sqrt(2 / (5 * layer.out_features) / layer.branches))
+    if role not in ("weight", "global_pad", "local_pad"):
         raise NotImplementedError(f"{name} is a new kind of parameter: give it its first value in initial_weight")
-    generator = torch.Generator(device).manual_seed(zlib.crc32(f"{seed} {name}".encode()))
-    return torch.empty(shape, device=device).normal_(0, std, generator=generator)
+    kind = "embedding" if isinstance(layer, nn.Embedding) else "head" if path == "lm_head" else "hidden"
+    return normal(shape, kinds[kind].deviation)
 
 
 @torch.no_grad()

@@ -39,7 +39,7 @@ def automatic_lr(optimizer: str, width: int, tokens_per_step: float, steps: int)
     Each output sums `width` updates that agree, so a wider model needs a smaller rate (arXiv 2203.03466). A larger
     batch has less noise and bears a larger one, and a longer run has the time for a smaller one.
     """
-    scale = {"muon": 1.2, "sophia": 0.3}.get(optimizer, 0.45)  # the last is AdamW's
+    scale = {"muon": 1.2, "sophia": 0.15}.get(optimizer, 0.45)  # the last is AdamW's
     return float(f"{scale / width * (tokens_per_step / max(steps, 50)) ** 0.25:.2g}")
 
 

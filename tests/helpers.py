@@ -39,6 +39,7 @@ SMALL_RUN = {
     "model.dim": 32, "model.n_layers": 2, "model.n_heads": 4, "model.n_kv_heads": 2, "data.seq_len": 16,
     "train.steps": 6, "train.batch_size": 8, "train.dtype": "fp32", "train.device": "cpu", "train.log_every": 1,
     "train.eval_rows": 8, "train.sample_tokens": 0, "schedule.warmup": 2, "optim.lr": 3e-3,
+    "optim.name": "adamw",
     "train.output_init": 1,  # so that a mistake inside a block shows at once
 }  # fmt: skip
 

@@ -84,7 +84,7 @@ def windowed(model, tokens):
 
 
 def reference(weights):
-    model = random_llama(dim=32, n_heads=4)
+    model = random_llama(dim=32, n_heads=4, rope_theta=300.0, attention_bias=True)
     model.load_state_dict(weights)
     return as_transformers(model)
 
@@ -128,7 +128,8 @@ def test_a_new_layer_is_trained_and_saved_and_other_code_refuses_it(tmp_path):
 
 
 def test_an_added_optimizer_keeps_its_own_betas(tmp_path):
-    apply_and_train("Lion", tmp_path, {"model.dim": 8, "model.local_dim": 16, "model.local_layers": 1})
+    smaller = {"model.dim": 8, "model.local_dim": 16, "model.local_layers": 1}
+    apply_and_train("Lion", tmp_path, smaller | {"optim.name": None})
     settings = (tmp_path / "resumed/config.toml").read_text()
     assert 'name = "Lion"' in settings and "betas" not in settings
 

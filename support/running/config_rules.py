@@ -56,7 +56,7 @@ def _fill_defaults(config: Config) -> None:
 def _usual_options(config: Config) -> dict[str, Any]:
     is_sophia = config.optim.name == "sophia"
     usual = {"betas": [0.965, 0.99] if is_sophia else [0.9, 0.95], "eps": 1e-8, "momentum": 0.95, "rho": 0.04}
-    shorter = {"betas": [0.8, 0.99 if is_sophia else 0.95], "momentum": 0.9}  # a new model's gradient changes fast
+    shorter = {"betas": [0.8, 0.99 if is_sophia else 0.98], "momentum": 0.9}  # a new model's gradient changes fast
     return usual | shorter if config.train.recipe == "by_kind" else usual
 
 
@@ -91,8 +91,6 @@ def _refuse(config: Config, ranks: int) -> None:
         (quant.matmuls is not None and quant.mode == "none", "quant.matmuls has no effect without a quant.mode"),
         ({*(quant.matmuls or ())} - {*MATMULS}, f"quant.matmuls are among {', '.join(MATMULS)}"),
         (quant.mode == "bitnet" and "output" not in quant.in_int8, "a BitNet needs output in quant.matmuls"),
-        (bool(data.prompt_field) != bool(data.response_field), "set both data.prompt_field and data.response_field"),
-        (data.raw and data.prompt_field, "data.raw reads no fields; remove data.prompt_field"),
         (config.has_lora and not config.model.init, "LoRA adapts a trained model; set model.init"),
         (unknown_targets, f"lora.targets are among {', '.join(PROJECTIONS)}, not {', '.join(unknown_targets)}"),
         (has_privacy_keys and not config.privacy.is_on, "privacy is off until privacy.epsilon is set"),

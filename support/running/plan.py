@@ -228,6 +228,8 @@ def _check_new_run(config: Config, plan: Plan) -> None:
     preset = PRESETS.get(config.model.preset or "")
     if preset and preset.vocab_size and not (config.data.tokenizer or config.model.init or config.model.vocab_size):
         raise Mistake(f"{config.model.preset} has a vocabulary of its own; set data.tokenizer to it, or to bytes")
+    if config.model.qkv_bias and not plan.initial and plan.tokenizer.adds_space:
+        raise Mistake("transformers garbles a Qwen2's text with this kind of tokenizer; use model.attention_bias")
     if config.privacy.is_on and (config.privacy.delta or 0) * len(plan.train) >= 1:
         raise Mistake(f"a privacy.delta of 1 / {len(plan.train):,} or more would give examples away; leave it on auto")
     if config.privacy.is_on and config.data.hold_out == "end":

@@ -1,0 +1,99 @@
+"""The recipe by kind of parameter, and the rates that are chosen for it."""
+
+import tomllib
+
+import pytest
+import torch
+
+import config
+import train
+from optim import automatic_lr
+
+from helpers import FROM_INIT, column, flags, rows_of, run, set_up
+
+DEFAULTS = {"optim.name": None, "optim.lr": None, "train.recipe": None, "train.output_init": None, "model.dim": 64}
+
+
+def settings_of(folder):
+    return tomllib.loads((folder / "config.toml").read_text())
+
+
+def test_the_automatic_rate_follows_its_formula():
+    assert automatic_lr("muon", 768, 524_288, 3250) == pytest.approx(1.2 / 768 * (524_288 / 3250) ** 0.25, rel=0.02)
+    assert automatic_lr("adamw8bit", 45, 1600, 100) == automatic_lr("adamw", 45, 1600, 100) == 0.02
+    assert automatic_lr("muon", 64, 1024, 1) == automatic_lr("muon", 64, 1024, 50)
+
+
+@pytest.mark.parametrize(
+    ("changes", "deviations", "rates"),
+    [
+        ({}, [0.5, 0.001], [8, 2]),
+        ({"optim.name": "adamw8bit", "optim.in_backward": True}, [0.5, 0.001], [8, 2]),
+        ({"optim.embedding_lr": 0.03, "optim.head_lr": 0}, [0.5, 0.001], [3, 0]),
+        ({"model.tie_embeddings": True}, [0.079, 0.079], [2, 2]),
+        ({"train.recipe": "uniform"}, [0.079, 0.079], [1, 1]),
+    ],
+)
+def test_each_kind_starts_and_steps_as_the_recipe_says(text_file, changes, deviations, rates):
+    """Adam's first step moves a weight by its rate, whatever its gradient."""
+    settings = {
+        "optim.name": "adamw",
+        "optim.lr": 0.01,
+        "optim.eps": 1e-20,
+        "optim.weight_decay": 0,
+        "schedule.warmup": 0,
+    }
+    ready = set_up(text_file, DEFAULTS | settings | changes)
+    model = ready.model
+    weights = [model.embed_tokens.weight, model.head_weight, model.layers[0].mlp.up_proj.weight, model.norm.weight]
+    before = [weight.detach().clone() for weight in weights]
+    assert [weight.std().item() for weight in before[:3]] == pytest.approx(
+        [*deviations, 0.079 if "train.recipe" in changes else 0.0395], rel=0.05
+    )
+    assert train.set_lr(ready, 1) == 0.01
+    train.take_step(ready, train.get_batch(ready, 1))
+    moved = [(weight - old).abs().max().item() / 0.01 for weight, old in zip(weights, before, strict=True)]
+    assert moved == pytest.approx([*rates, 1, 1], rel=1e-3)
+
+
+def test_only_hidden_matrices_take_the_whole_decay(text_file):
+    groups = set_up(text_file, DEFAULTS).optimizer.param_groups
+    expected = {"hidden": 0.1, "vector": 0, "embedding": 0.001, "head": 0.001}
+    assert {group["kind"]: group["weight_decay"] for group in groups} == pytest.approx(expected)
+
+
+def test_a_run_records_what_was_chosen_and_keeps_it_when_it_is_lengthened(tmp_path, text_file):
+    run(tmp_path, text_file, DEFAULTS)
+    chosen = settings_of(tmp_path)
+    lr = automatic_lr("muon", 64, 128, 6)
+    assert chosen["optim"].items() >= {"name": "muon", "lr": lr, "embedding_lr": 8 * lr, "head_lr": 2 * lr}.items()
+    assert chosen["model"]["attention_bias"] and max(column(rows_of(tmp_path), "lr")) == lr
+    run(tmp_path, text_file, DEFAULTS | {"train.steps": 999}, stop_after=7)
+    assert settings_of(tmp_path)["optim"] == chosen["optim"]
+
+    words = ["--config", str(tmp_path / "config.toml"), f"--optim.lr={lr / 2}", "--train.steps=8"]
+    train.train(config.parse(words))
+    assert settings_of(tmp_path)["optim"]["embedding_lr"] == 4 * lr
+
+
+def test_trained_weights_keep_one_gentle_rate(tmp_path, text_file):
+    run(tmp_path / "base", text_file, DEFAULTS)
+    run(tmp_path / "tuned", text_file, DEFAULTS | FROM_INIT | {"model.init": tmp_path / "base"})
+    expected = {"name": "adamw", "lr": 2e-5, "embedding_lr": 2e-5, "head_lr": 2e-5, "betas": [0.9, 0.95]}
+    assert settings_of(tmp_path / "tuned")["optim"].items() >= expected.items()
+
+
+@pytest.mark.parametrize("changes", [{}, {"quant.mode": "bitnet"}, {"model.arch": "megabyte", "model.dim": 16}])
+def test_the_defaults_learn_faster_than_the_uniform_recipe(tmp_path, text_file, changes):
+    settings = DEFAULTS | changes | {"train.steps": 50, "train.eval_rows": 64}
+    by_kind, uniform = (
+        run(tmp_path / name, text_file, settings | {"train.recipe": name})[-1]["val_loss"] for name in config.RECIPES
+    )
+    assert by_kind < uniform - 0.2
+
+
+def test_a_published_shape_gains_no_bias(text_file):
+    parsed = config.parse(flags("unused", text_file, DEFAULTS | FROM_INIT | {"model.preset": "smollm2-135m"}))
+    train.resolve(parsed, 1)
+    with torch.device("meta"):
+        assert not train.make_plan(parsed).shape.attention_bias
