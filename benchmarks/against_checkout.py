@@ -37,6 +37,7 @@ def jobs(text: Path, examples: Path, scratch: Path) -> dict[str, list[str]]:
         "Train `tiny` with Muon": f"{on_text} --config configs/tiny.toml --train.steps 60",
         "Train `mini` with a vocabulary of 49,152": (
             f"{on_text} --model.preset mini --data.tokenizer {MODEL} --train.batch_size 8 --train.steps 4"
+            " --optim.name adamw"
         ),
         "Train LoRA on SmolLM2-135M": (
             f"{on_examples} --model.init {MODEL} --lora.rank 8 --train.batch_size 4 --train.steps 2"

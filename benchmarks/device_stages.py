@@ -41,6 +41,7 @@ SMALL = {
     "train.steps": STEPS,
     "train.batch_size": 8,
     "train.micro_batch_size": 2,
+    "train.recipe": "uniform",
     "train.output_init": 1,  # so that a mistake inside a block shows at once
     "train.log_every": 1,
     "train.eval_rows": 8,

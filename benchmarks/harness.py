@@ -114,6 +114,7 @@ def our_run(settings: dict[str, Any], world: World | None = None) -> Any:
     import train
 
     defaults = {"data.train": "@stdlib", "train.steps": 10**6, "train.device": DEVICE.type}
+    defaults["train.recipe"] = "uniform"  # AdamW and no biases, as the peers have
     world = world or World(DEVICE, 0, 1)
     parsed = config.parse(flags(defaults | settings))
     train.resolve(parsed, world.size)

@@ -97,6 +97,7 @@ def quality(text: Path, seconds: float) -> None:
         "schedule.name": "wsd",
         "schedule.decay": 0.5,
         "train.output_init": 1,
+        "train.recipe": "uniform",
         "train.compile": False,
     }
     models = {

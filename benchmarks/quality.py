@@ -1,4 +1,4 @@
-"""Validation loss after equal steps, each at its best rate: python benchmarks/quality.py STUDY tinyshakespeare.txt
+"""What fewer bits cost in loss, after equal steps: python benchmarks/quality.py tinyshakespeare.txt
 
 Runs are kept under runs/quality, so a second call only draws the plot.
 """
@@ -17,23 +17,16 @@ BASE = {
     "model.preset": "tiny", "data.seq_len": 128, "data.val_fraction": 0.1, "train.steps": 300, "train.batch_size": 16,
     "train.dtype": "fp32", "train.compile": False, "train.eval_every": 50, "train.eval_rows": 256,
     "train.sample_tokens": 0, "schedule.name": "wsd", "schedule.decay": 0.5, "train.output_init": 1,
+    "train.recipe": "uniform",
 }  # fmt: skip
-ADAM_RATES = [1.5e-3, 3e-3, 6e-3]
-# Study -> contender -> its settings, and the rates to try. The first contender is the baseline.
-STUDIES: dict[str, dict[str, tuple[dict[str, Any], list[float]]]] = {
-    "optimizers": {
-        "adamw": ({}, ADAM_RATES),
-        "adamw8bit": ({"optim.name": "adamw8bit"}, ADAM_RATES),
-        "adamw in bf16": ({"train.dtype": "bf16"}, ADAM_RATES),
-        "sophia": ({"optim.name": "sophia"}, [2.5e-4, 5e-4, 1e-3, 2e-3]),
-        "muon": ({"optim.name": "muon"}, [3e-3, 6e-3, 1.2e-2, 2.4e-2]),
-    },
-    "quantization": {
-        "adamw": ({}, ADAM_RATES),
-        "int8_mixed": ({"quant.mode": "int8_mixed"}, [3e-3]),
-        "int8_weights": ({"quant.mode": "int8_weights"}, [3e-3]),
-        "bitnet": ({"quant.mode": "bitnet"}, [3e-3, 6e-3]),
-    },
+# Each contender's settings, and the rates to try. The first is the baseline.
+CONTENDERS: dict[str, tuple[dict[str, Any], list[float]]] = {
+    "adamw": ({}, [1.5e-3, 3e-3, 6e-3]),
+    "adamw8bit": ({"optim.name": "adamw8bit"}, [1.5e-3, 3e-3, 6e-3]),
+    "adamw in bf16": ({"train.dtype": "bf16"}, [1.5e-3, 3e-3, 6e-3]),
+    "int8_mixed": ({"quant.mode": "int8_mixed"}, [3e-3]),
+    "int8_weights": ({"quant.mode": "int8_weights"}, [3e-3]),
+    "bitnet": ({"quant.mode": "bitnet"}, [3e-3, 6e-3]),
 }
 
 
@@ -54,13 +47,12 @@ def main() -> None:
     from plot import plot
 
     parser = argparse.ArgumentParser()
-    parser.add_argument("study", choices=STUDIES)
     parser.add_argument("data", type=Path)
     args = parser.parse_args()
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         runs = {
             name: {lr: pool.submit(train, args.data, name, settings, lr) for lr in rates}
-            for name, (settings, rates) in STUDIES[args.study].items()
+            for name, (settings, rates) in CONTENDERS.items()
         }
     losses = {name: {lr: run.result()[-1]["val_loss"] for lr, run in rates.items()} for name, rates in runs.items()}
     best = {name: min(rates, key=rates.__getitem__) for name, rates in losses.items()}
@@ -74,7 +66,7 @@ def main() -> None:
         ),
     )  # fmt: skip
     curves = {f"{name}, lr {lr:g}": runs[name][lr].result() for name, lr in best.items()}
-    plot(curves, ROOT / "docs" / f"{args.study}.png", ["val_loss"], title=args.data.name)
+    plot(curves, ROOT / "docs" / "quantization.png", ["val_loss"], title=args.data.name)
 
 
 if __name__ == "__main__":
