@@ -469,7 +469,7 @@ def dry_run(config: Config) -> str:
     settle_adapter(config)
     try:
         plan = make_plan(config) if config.data.train and find_files(config.data.train) else None
-    except (OSError, Mistake) as error:  # a config may name files that are yet to come
+    except OSError as error:  # a config may name files that are yet to come
         say(f"note: the data is not counted, since {error}")
         plan = None
     model = empty_model(config, plan.shape if plan else shape_of(config, None), device)

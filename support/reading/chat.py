@@ -56,6 +56,18 @@ def encode_chat(tokenizer: Tokenizer, messages: list[Message]) -> tuple[list[int
     return ids, spoken
 
 
+def encode_choices(tokenizer: Tokenizer, messages: list[Message], choices: list[str]) -> list[list[int]]:
+    """The ids of a prompt without its last white space, and those of all of it with each choice as the answer."""
+    prompt = _lay_out(tokenizer, messages)[0]
+    texts = [prompt.rstrip(), *(prompt + choice for choice in _as_text(choices, _forbidden(tokenizer)))]
+    cut = (tokenizer.split(text, tokenizer.special) for text in texts)
+    return [[i for position, part in parts for i in _encode(tokenizer, part, position > 0)] for parts in cut]
+
+
+def _forbidden(tokenizer: Tokenizer) -> re.Pattern[str]:
+    return any_of(tuple(name for name in tokenizer.special if name not in tokenizer.allowed))
+
+
 @lru_cache(32)  # most parts are the template's own words
 def _encode(tokenizer: Tokenizer, part: str | int, is_later: bool) -> list[int]:
     with as_mistake("a conversation"):
@@ -68,9 +80,9 @@ def _lay_out(tokenizer: Tokenizer, messages: list[Message]) -> Layout:
         raise Refused('give a list of messages, each with a "role", text as "content" and no tool calls')
     source = template_of(tokenizer)
     is_ours = any(source == format_template(tokenizer, name) for name in FORMATS if source.endswith(FORMATS[name]))
-    forbidden = any_of(tuple(name for name in tokenizer.special if name not in tokenizer.allowed))
     try:
-        return (lay_out if is_ours else lay_out_apart)(source, tokenizer.roles, _as_text(messages, forbidden))
+        turns = _as_text(messages, _forbidden(tokenizer))
+        return (lay_out if is_ours else lay_out_apart)(source, tokenizer.roles, turns)
     except ValueError as error:
         raise Refused(str(error)) from None
     except RuntimeError as error:

@@ -112,7 +112,7 @@ def _reading(config: Any) -> Reading:
     if weights and (len(weights) != len(settings.train) or min(weights) < 0 or not any(weights)):
         raise Mistake("data.weights needs one number for each entry of data.train, none negative and not all 0")
     return Reading(
-        fields=(settings.prompt_field, settings.response_field) if settings.prompt_field else (),
+        fields=tuple(filter(None, (settings.prompt_field, settings.response_field))),
         text_field=settings.text_field,
         encoding=settings.encoding,
         token_dtype=settings.token_dtype,
@@ -125,10 +125,6 @@ def _reading(config: Any) -> Reading:
 
 def _survey(groups: list[list[str]], reading: Reading) -> list[Group]:
     """A column that the user has named must be somewhere, or a misspelling would pass."""
-    try:
-        b"a".decode(reading.encoding or "utf-8", "ignore")  # refuses codecs that are not for text too, such as base64
-    except (LookupError, ValueError):
-        raise Mistake(f"data.encoding must name an encoding, such as cp1250, and not {reading.encoding!r}") from None
     surveys = [survey(sources, reading) for sources in groups]
     columns = {name for found in surveys for name in found.columns}
     # Where data.text_field is misspelt, the same rows may still be read as examples.

@@ -48,6 +48,14 @@ class Reading:
     ours: tuple[Path, ...] = ()  # the run's folder and the cache, which are never data
     is_private: bool = False
 
+    def __post_init__(self) -> None:
+        if len(self.fields) == 1 or (self.fields and self.raw):
+            raise Mistake("give both prompt_field and response_field, or neither; raw bytes have no fields")
+        try:
+            b"a".decode(self.encoding or "utf-8", "ignore")  # refuses codecs that are not for text too, such as base64
+        except (LookupError, ValueError):
+            raise Mistake(f"data.encoding must name an encoding, such as cp1250, and not {self.encoding!r}") from None
+
     @property
     def wanted(self) -> list[Layout]:
         """Each set of columns that makes a row of use."""

@@ -24,7 +24,7 @@ import torch.distributed as dist
 
 from support.running.messages import Mistake, say
 
-STOP_SIGNALS = [signal.Signals[name] for name in ("SIGTERM", "SIGINT", "SIGHUP", "SIGUSR1") if hasattr(signal, name)]
+STOP_SIGNALS = [signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1]
 
 
 def job_began() -> float:
@@ -114,7 +114,7 @@ class World:
 
         with ExitStack() as stack:
             for number in STOP_SIGNALS:
-                is_nohup = number.name == "SIGHUP" and signal.getsignal(number) == signal.SIG_IGN
+                is_nohup = number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN
                 if not is_nohup and threading.current_thread() is threading.main_thread():
                     stack.callback(signal.signal, number, signal.signal(number, on_signal))
             yield

@@ -7,6 +7,7 @@ import math
 import os
 import platform
 import re
+import resource
 import shutil
 import sys
 import sysconfig
@@ -95,8 +96,8 @@ def find_compiler(device: torch.device, decoding: bool = False) -> Compiler | No
     backend = compiler_backend()
     if backend not in torch.compiler.list_backends(exclude_tags=()):
         raise Mistake(f"TORCH_COMPILE_BACKEND={backend} is not a backend of torch.compile; try inductor")
-    if compiler_lacks(device):
-        say(f"note: running in eager mode, which is slower, because torch.compile needs {compiler_lacks(device)}")
+    if lacking := compiler_lacks(device):
+        say(f"note: running in eager mode, which is slower, because torch.compile needs {lacking}")
         return None
     torch._dynamo.config.specialize_float = True  # with dynamic shapes, a norm's eps would have a block traced twice
     # Checking every tensor's size again is a tenth of a decoding step. Training keeps the checks, since they also
@@ -135,10 +136,6 @@ def peak_memory_mb(device: torch.device) -> float:
         return torch.cuda.max_memory_allocated(device) / 2**20
     if sys.platform == "linux":  # not getrusage, which starts from the peak of the parent process
         return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) / 2**10
-    if sys.platform == "win32":
-        return 0.0
-    import resource
-
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
 
 

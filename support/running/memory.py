@@ -121,6 +121,7 @@ def kept_per_token(block: Block, width: int, device: torch.device, is_compiled: 
         return width * values
     # The results of the norms, of silu and of the gating; dropout's mask, and what it leaves.
     normed = sum(layer.normalized_shape[0] for layer in block.modules() if isinstance(layer, torch.nn.RMSNorm))
+    normed += (attention.q_proj.out_features + attention.k_proj.out_features) * bool(attention.q_norm)
     values += normed + 2 * hidden + sum(2 * layer.in_features for layer in adapted if layer.lora_dropout)
     # A CPU's norm is several operators, in fp32. It keeps its input so, and for its weight's sake the normalized one.
     return width * values + normed * (4 - width + (0 if adapted else 4)) * (device.type != "cuda")

@@ -26,11 +26,18 @@ Generate = Callable[..., list[Any]]  # generate.generate, with the model and the
 
 def model_parser(description: str) -> ArgumentParser:
     parser = ArgumentParser(description=description)
-    parser.add_argument("model", help="a model's folder, a run's folder, a Meta folder or a hub name")
-    parser.add_argument("--dtype", choices=["auto", *DTYPES], default="auto", help="default: as stored")
-    parser.add_argument("--device", choices=["auto", "cpu", "cuda", "mps"], default="auto")
-    parser.add_argument("--quant", choices=["none", "int8"], default="none", help="quantize the weights on loading")
-    parser.add_argument("--base", default="", help="for an adapter: its base model, in place of the one that it names")
+    add = parser.add_argument
+    add("model", help="a model's folder, a run's folder, a Meta folder or a hub name")
+    add("--dtype", choices=["auto", *DTYPES], default="auto", help="default: as stored")
+    add("--device", choices=["auto", "cpu", "cuda", "mps"], default="auto")
+    add("--quant", choices=["none", "int8"], default="none", help="quantize the weights on loading")
+    add("--base", default="", help="for an adapter: its base model, in place of the one that it names")
+    add("--chat", action="store_true", help="lay prompts out in the model's chat format")
+    add("--max_new_tokens", type=int, default=256, help="default: %(default)s")
+    add("--stop", action="append", default=[], help="a text or a control token's name to stop at; may be repeated")
+    add("--prompt_field", default="", help="in rows: the column of the prompt")
+    add("--response_field", default="", help="the column of the response, which is scored, and is no part of a prompt")
+    add("--text_field", default="text", help="the column of a text, which is scored whole, or continued")
     return parser
 
 
@@ -97,7 +104,8 @@ def _refusal(generate: Generate, prompt: Any) -> str:
 
 def _answer_file(args: Namespace, generate: Generate, path: Path) -> None:
     """One line of JSON for each row, in order. A row that cannot be answered says why, and the others go on."""
-    rows = enumerate(read_prompts(path))
+    field = args.prompt_field or ("prompt" if args.text_field == "text" else args.text_field)
+    rows = enumerate(read_prompts(path, field))
     total = answered = 0
     while batch := dict(islice(rows, args.batch_size)):
         prompts = {}
@@ -108,33 +116,37 @@ def _answer_file(args: Namespace, generate: Generate, path: Path) -> None:
                 prompts[number] = _prompt(args, row["prompt"])
         answers = dict(zip(prompts, generate(list(prompts.values()), row_numbers=list(prompts)), strict=True))
         for number, row in batch.items():
-            line = json.dumps({"prompt": None, "completion": answers.get(number)} | row, ensure_ascii=False)
-            # JSON escapes ESC, but not the other characters that command a terminal, or at which some end a line.
-            print(re.sub("[\x7f-\x9f\u2028\u2029\ud800-\udfff]", lambda c: f"\\u{ord(c[0]):04x}", line), flush=True)
+            print(json_line({"prompt": None, "completion": answers.get(number)} | row), flush=True)
         total += len(batch)
         answered += len(prompts)
     if not answered:
-        raise Mistake(f'{path}: no prompt could be answered; give one a line in a .txt file, or rows with a "prompt"')
+        raise Mistake(f"{path}: no prompt could be answered; give one a line in a .txt file, or set --prompt_field")
     if answered < total:
         say(f'warning: {path}: {total - answered:,} of {total:,} rows have no completion; see the "error" of each')
 
 
-def read_prompts(path: Path) -> Iterator[dict[str, str]]:
+def json_line(row: dict[str, Any]) -> str:
+    """JSON escapes ESC, but not the other characters that command a terminal, or at which some end a line."""
+    line = json.dumps(row, ensure_ascii=False)
+    return re.sub("[\x7f-\x9f\u2028\u2029\ud800-\udfff]", lambda char: f"\\u{ord(char[0]):04x}", line)
+
+
+def read_prompts(path: Path, field: str = "prompt") -> Iterator[dict[str, str]]:
     """A "prompt" or an "error" for each line of text, even a blank one, or each row of JSONL, JSON, CSV or Parquet."""
     if path.exists() and not path.is_file():  # a pipe, which can be read only once
         with TemporaryDirectory() as folder, path.open("rb") as pipe:
             if Path(folder, path.name).write_bytes(pipe.read(MAX_PIPE + 1)) > MAX_PIPE:
                 raise Mistake(f"{path}: a pipe may hold {MAX_PIPE:,} bytes of prompts; save these to a file")
-            yield from read_prompts(Path(folder, path.name))
+            yield from read_prompts(Path(folder, path.name), field)
         return
-    table = read_rows(path, [("prompt",)])
+    table = read_rows(path, [(field,)])
     if table is None:
         yield from ({"prompt": line.removesuffix("\n")} for line in lines_of(text_blocks(path), path))
     for where, fields in table or ():
         try:
-            if "prompt" in fields:
-                yield {"prompt": text_of(fields, "prompt")}
+            if field in fields:
+                yield {"prompt": text_of(fields, field)}
             elif fields or has_suffix(path, "json|jsonl|ndjson"):  # in a table, {} is an empty row or the header again
-                yield {"error": f'no "prompt" field (found {quoted(fields)})'}
+                yield {"error": f'no "{field}" field (found {quoted(fields)})'}
         except Mistake as error:
             yield {"error": f"{where}: {error}"}
