@@ -8,7 +8,7 @@ a tokenizer.json by tokenizers. What we add is one rule: text never becomes a co
 Control ids come only from `bos_id`, `eos_id`, a chat's template, and the names in `allowed`.
 
     python tokenizer.py encode|decode TOKENIZER     # stdin to stdout; ids are a JSON list
-    python tokenizer.py train FILE... --vocab_size N --out DIR
+    python tokenizer.py train FILE... --vocab_size N --out DIR [--special_tokens NAME...]
 """
 
 import argparse
@@ -466,11 +466,13 @@ def explained(what: str) -> Iterator[None]:
 SAMPLE_LINES = 1_000_000  # the trainer holds its text in memory, so of more lines it gets a random sample
 
 
-def train_bpe(texts: Iterable[str], vocab_size: int) -> bytes:
+def train_bpe(texts: Iterable[str], vocab_size: int, special_tokens: Sequence[str] = ()) -> bytes:
     """Learn a SentencePiece BPE in Llama 2's style: it changes no text, and spells what it has not seen in bytes.
 
     It holds words of the text and ships with every model that uses it, so never learn one from private data.
     """
+    if bad := [name for name in special_tokens if not re.fullmatch(r"[<\[][^\s▁]+[>\]]", name)]:
+        raise ValueError(f"a control token's name has brackets and no space, as <|im_end|> has; not {bad[0]!r:.40}")
     lines = (line for text in texts for line in re.findall(".{1,1000}", text))  # it would skip longer ones
     chance = random.Random(0)
     sample = heapq.nlargest(SAMPLE_LINES, lines, key=lambda line: chance.random())
@@ -481,6 +483,7 @@ def train_bpe(texts: Iterable[str], vocab_size: int) -> bytes:
             model_writer=model,
             model_type="bpe",
             vocab_size=vocab_size,
+            control_symbols=list(special_tokens),
             byte_fallback=True,
             split_digits=True,
             allow_whitespace_only_pieces=True,
@@ -495,18 +498,27 @@ def train_bpe(texts: Iterable[str], vocab_size: int) -> bytes:
 
 
 def _train_command(args: argparse.Namespace) -> None:
-    from support.reading import documents, kinds
+    from support.formats.tokenizer_export import tokenizer_files
+    from support.reading import chat, documents, kinds
     from support.running.messages import say, writing
+    from tokenizer import SentencePiece  # the class that support/ knows, and not that of __main__
 
     if any((args.out / name).exists() for name in TOKENIZER_FILES):
         raise FileExistsError(f"a tokenizer exists in {args.out}, and a model may depend on it; choose another --out")
-    fields = (args.prompt_field, args.response_field) if args.prompt_field or args.response_field else ()
+    fields = tuple(filter(None, (args.prompt_field, args.response_field)))
     reading = kinds.Reading(fields, args.text_field, args.encoding, exclude=tuple(args.exclude))
-    model = train_bpe(documents.texts_of(args.files, reading), args.vocab_size)
+    tokenizer = SentencePiece(train_bpe(documents.texts_of(args.files, reading), args.vocab_size, args.special_tokens))
+    tokenizer.finish({}, [])
+    if {"<|im_start|>", "<|im_end|>"} <= tokenizer.special.keys():
+        chat.choose_template(tokenizer, "chatml")
+    files = tokenizer_files(tokenizer) if args.special_tokens else tokenizer.files
     with writing(args.out):
         args.out.mkdir(parents=True, exist_ok=True)
-        (args.out / "tokenizer.partial").write_bytes(model)
-        (args.out / "tokenizer.partial").rename(args.out / "tokenizer.model")
+        for name in sorted(
+            files, key=lambda name: name in TOKENIZER_FILES
+        ):  # those last, since they say that it is whole
+            (args.out / "tokenizer.partial").write_bytes(files[name])
+            (args.out / "tokenizer.partial").rename(args.out / name)
     say(f"Wrote {args.out / 'tokenizer.model'}. Train with --data.tokenizer {args.out}")
 
 
@@ -521,6 +533,7 @@ def main() -> None:
     train.add_argument("--out", type=Path, required=True, help="the folder for tokenizer.model")
     for name, default in (("text_field", "text"), ("prompt_field", ""), ("response_field", ""), ("encoding", "")):
         train.add_argument(f"--{name}", default=default, help=f"as data.{name}")
+    train.add_argument("--special_tokens", nargs="+", default=[], metavar="NAME", help="control tokens to reserve")
     train.add_argument("--exclude", nargs="+", action="extend", default=[], help="as data.exclude")
     args = parser.parse_args()
     try:
