@@ -17,7 +17,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
@@ -102,30 +102,41 @@ def step_rows(data: "Data", step: int, batch_size: int, seed: int, shuffle: bool
     start, stop = step * batch_size, (step + 1) * batch_size
     if isinstance(data, Mixture):
         return data.rows_at(start, stop, seed, shuffle)
-    return [row_at(place, len(data), str(seed), shuffle) for place in range(start, stop)]
+    return rows_between(start, stop, len(data), str(seed), shuffle).tolist()
 
 
-def row_at(place: int, size: int, key: str, shuffle: bool) -> int:
-    """The row at a place of that line. Each epoch has all `size` rows once, in a fresh order."""
-    epoch, index = divmod(place, size)
-    return permute(index, size, f"{key} {epoch}") if shuffle else index
+def rows_between(start: int, stop: int, size: int, key: str, shuffle: bool) -> np.ndarray:
+    """The rows on a stretch of that line. Each epoch has all `size` rows once, in a fresh order."""
+    epochs, rows = np.divmod(np.arange(start, stop), size)
+    for epoch in np.unique(epochs) if shuffle else ():
+        rows[epochs == epoch] = permute(rows[epochs == epoch], size, f"{key} {epoch}")
+    return rows
 
 
-def permute(index: int, size: int, key: str) -> int:
-    """Element `index` of a random permutation of range(size), without building it.
+def permute(indices: np.ndarray, size: int, key: str) -> np.ndarray:
+    """Some elements of a random permutation of range(size), without building it.
 
     A Feistel network splits a number's bits in two halves, and in each round XORs one half with a hash of the other.
     That can be undone, so it is a permutation. Repeating it until the result is below `size` permutes range(size).
     """
     half = 2 ** max(4, math.ceil((size - 1).bit_length() / 2))  # how many values half of the bits can take
-    while True:
-        left, right = divmod(index, half)
-        for turn in range(4):
-            noise = hashlib.blake2b(f"{key} {turn} {right}".encode(), digest_size=8).digest()
-            left, right = right, left ^ (int.from_bytes(noise) % half)
-        index = left * half + right
-        if index < size:
-            return index
+    indices = np.array(indices)
+    pending = np.arange(len(indices))
+    while len(pending):
+        left, right = np.divmod(indices[pending], half)
+        for hashes in _hashes(key, half):
+            left, right = right, left ^ hashes[right]
+        indices[pending] = left * half + right
+        pending = pending[indices[pending] >= size]
+    return indices
+
+
+@lru_cache(256)
+def _hashes(key: str, half: int) -> np.ndarray:
+    """(4, half): for each round, the hash of every value that a half can take."""
+    texts = (f"{key} {turn} {value}".encode() for turn in range(4) for value in range(half))
+    hashes = (int.from_bytes(hashlib.blake2b(text, digest_size=8).digest()) % half for text in texts)
+    return np.fromiter(hashes, np.uint32, 4 * half).reshape(4, half)
 
 
 def micro_batches(rows: Sequence[int], micro_batch_size: int, rank: int, world: int) -> list[list[int | None]]:
@@ -173,6 +184,13 @@ class Examples:
         return sum(map(len, targets)), sum(int((labels != IGNORE).sum()) for labels in targets)
 
 
+def to_few_lengths(inputs: np.ndarray, targets: np.ndarray, most: int) -> tuple[np.ndarray, np.ndarray]:
+    """A GPU plans its attention anew for each new length, so pad to 64, 128, 192, 256, 384, 512 and so on."""
+    length = inputs.shape[1]
+    unit = max(64, 2 ** length.bit_length() // 4)
+    return _padded(list(zip(inputs, targets, strict=True)), min(length + -length % unit, most))
+
+
 def unpadded(targets: np.ndarray) -> np.ndarray:
     """For packing, the flat indices of the tokens that matter: each row's up to its last target, and at least two."""
     matters = np.logical_or.accumulate(targets[:, ::-1] != IGNORE, axis=1)[:, ::-1]
@@ -207,7 +225,7 @@ class Mixture:
         for number, (part, share) in enumerate(zip(self.parts.values(), self.shares, strict=True)):
             portion = share and share / sum(self.shares[number:])
             first, last = (math.floor(place * portion + Fraction(1, 2)) for place in (start, stop))
-            rows += [offset + row_at(place, len(part), f"{seed} {number}", shuffle) for place in range(first, last)]
+            rows += (offset + rows_between(first, last, len(part), f"{seed} {number}", shuffle)).tolist()
             start, stop = start - first, stop - last  # among the parts that are left
             offset += len(part)
         return rows

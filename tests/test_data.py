@@ -185,8 +185,13 @@ def test_each_epoch_visits_every_window_once_in_a_fresh_order(size):
     assert step_rows(corpus, 1, 3, seed=0, shuffle=False) == [i % size for i in (3, 4, 5)]
 
 
+def test_the_order_is_the_one_that_stored_runs_had():
+    corpus = Corpus(np.broadcast_to(np.uint16(7), (10**6 + 1,)), 1)
+    assert step_rows(corpus, 333_333, 3, seed=5) == [170531, 36158, 297408]
+
+
 def test_the_shuffle_is_even():
-    counts = np.bincount([permute(0, 10, str(seed)) for seed in range(2000)])
+    counts = np.bincount([permute([0], 10, str(seed))[0] for seed in range(2000)])
     assert ((counts - 200) ** 2 / 200).sum() < 27.9  # chi-squared with 9 degrees of freedom, at p = 0.001
 
 

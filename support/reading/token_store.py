@@ -8,7 +8,7 @@ import shutil
 from bisect import bisect_left, bisect_right
 from collections import Counter
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -121,11 +121,12 @@ class Shard:
 
     def __getitem__(self, index: slice) -> np.ndarray:
         span = range(self.length)[index]
-        with suppress(FileNotFoundError):
-            ids = np.fromfile(self.path, self.dtype, len(span), offset=self.offset + span.start * self.dtype.itemsize)
-            status = self.path.stat()  # afterwards, so that it vouches for what was read
+        with suppress(FileNotFoundError), open(self.path, "rb", buffering=0) as file:
+            size = self.dtype.itemsize
+            content = os.pread(file.fileno(), len(span) * size, self.offset + span.start * size)
+            status = os.fstat(file.fileno())  # afterwards, so that it vouches for what was read
             if (status.st_size, status.st_mtime_ns) == (self.status.st_size, self.status.st_mtime_ns):
-                return ids
+                return np.frombuffer(content, self.dtype)
         raise Mistake(f"{self.path} has changed or gone since the run opened it; put the same ids back, and resume")
 
 
@@ -142,7 +143,7 @@ class Joined:
 
     def __getitem__(self, index: int | slice) -> Any:
         if isinstance(index, slice):
-            return replace(self, span=self.span[index])
+            return Joined(self.pieces, self.bounds, self.span[index])
         return np.asarray(self[index : index + 1])[0]
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
