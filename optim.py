@@ -322,28 +322,56 @@ class Muon(AdamW):
             raise ValueError("Muon cannot tell hidden matrices from embeddings; pass parameter_groups(model, ...)")
 
     def update_all(self, params: list[Any], group: Group) -> None:
+        """A GPU is quicker with a tensor than Python is with a call, so each call here takes many tensors."""
+        is_plain = all(type(local(p)) in (Tensor, nn.Parameter) and p.dtype == torch.float32 for p in params)
         if group.get("kind", "hidden") != "hidden":
-            return super().update_all(params, group)  # AdamW's
-        for shape in dict.fromkeys(p.shape for p in params):
-            alike = [p for p in params if p.shape == shape]
-            # One matrix for each rank, or several if they are small: then their cost is in the calls.
-            count = _shard_count(alike[0]) * max(1, 2**22 // shape.numel())
+            return self._fused_adamw(params, group) if params and is_plain else super().update_all(params, group)
+        by_shape: dict[torch.Size, list[Any]] = {}
+        for p in params:
+            by_shape.setdefault(p.shape, []).append(p)
+        for shape, alike in by_shape.items():
+            # One matrix for each rank, or several if they are small.
+            count = math.prod(_layout(alike[0])) * max(1, 2**23 // shape.numel())
             for start in range(0, len(alike), count):
-                self._update_alike(alike[start : start + count], group)
+                self._update_alike(alike[start : start + count], group, is_plain)
 
-    def _update_alike(self, params: list[Any], group: Group) -> None:
-        stack = torch.stack([self._nesterov(p, group["momentum"]) for p in params]).flatten(2)  # (count, rows, columns)
-        size = 0.2 * math.sqrt(max(len(params[0]), stack.shape[2]))  # that of AdamW's update, so one rate serves both
-        for p, direction in zip(params, _orthogonalize_shards(stack, params[0]).float() * size, strict=True):
-            self.apply(descend, p, group, {"grad": direction.view(local(p).shape)}, lr=group["lr"])
+    def _update_alike(self, params: list[Any], group: Group, is_plain: bool) -> None:
+        like = params[0]
+        states = [self._state(p, "m") for p in params]
+        grads = [local(p.grad).float() for p in params]
+        averages = [local(state["m"]) for state in states]
+        torch._foreach_lerp_(averages, grads, 1 - group["momentum"])  # m ← μ·m + (1 - μ)·g
+        # Nesterov: the average as it will be one step from now.
+        ahead = _stack_my_share(grads, like).lerp_(_stack_my_share(averages, like), group["momentum"])
+        ahead = ahead.bfloat16() if like.is_cuda else ahead  # elsewhere bf16 can be many times slower
+        shares = _gather_shares(_orthogonalize_shards(ahead.flatten(2), like), like)
+        directions = shares[: len(params)].float().contiguous().view(len(params), *grads[0].shape)
+        size = 0.2 * math.sqrt(max(len(like), shares.shape[2]))  # that of AdamW's update, so one rate serves both
+        if not is_plain:  # each must be rounded
+            for p, direction in zip(params, directions * size, strict=True):
+                self.apply(descend, p, group, {"grad": direction}, lr=group["lr"])
+            return
+        weights = [local(p) for p in params]
+        torch._foreach_mul_(weights, 1 - group["lr"] * group["weight_decay"])
+        torch._foreach_add_(weights, directions.unbind(), alpha=-group["lr"] * size)
+        for state in states:
+            state["steps"] += 1
 
-    def _nesterov(self, p: Any, momentum: float) -> Tensor:
-        if not self.state[p]:
-            self.state[p]["m"] = zeros_like(p)
-        grad = local(p.grad).float()
-        average = local(self.state[p]["m"]).lerp_(grad, 1 - momentum)  # m ← μ·m + (1 - μ)·g
-        lookahead = grad.lerp(average, momentum)  # Nesterov: the average as it will be one step from now
-        return lookahead.bfloat16() if p.is_cuda else lookahead  # elsewhere bf16 can be many times slower
+    def _fused_adamw(self, params: list[Any], group: Group) -> None:
+        states = [self._state(p, "m", "v") for p in params]
+        for state in states:
+            state["steps"] += 1
+        steps = torch.tensor([float(state["steps"]) for state in states]).to(params[0].device, non_blocking=True)
+        tensors = [(p, p.grad, state["m"], state["v"]) for p, state in zip(params, states, strict=True)]
+        lists = [[*map(local, column)] for column in zip(*tensors, strict=True)]
+        options = {key: group[key] for key in ("lr", "eps", "weight_decay")} | {"amsgrad": False, "maximize": False}
+        torch._fused_adamw_(*lists, [], steps.unbind(), beta1=group["betas"][0], beta2=group["betas"][1], **options)
+
+    def _state(self, p: Tensor, *names: str) -> State:
+        state = self.state[p]
+        if not state:
+            state.update({name: zeros_like(p) for name in names}, steps=0)
+        return state
 
 
 # Stepping during the backward pass.
@@ -483,8 +511,26 @@ def zeros_like(p: Tensor, dtype: torch.dtype = torch.float32, columns: int = 0) 
     return sharded_like(p, torch.zeros(shape, dtype=dtype, device=p.device))
 
 
-def _shard_count(p: Any) -> int:
-    return p.device_mesh.size(-1) if hasattr(p, "to_local") else 1
+def _layout(p: Any) -> tuple[int, int]:
+    """How many copies of `p` there are, and how many ranks share each."""
+    return (1, *p.device_mesh.shape)[-2:] if hasattr(p, "to_local") else (1, 1)
+
+
+def _stack_my_share(tensors: list[Tensor], like: Any) -> Tensor:
+    """All copies of a model have the same gradients, so each works on a share. The last is filled up from the first."""
+    copies = _layout(like)[0]
+    count = math.ceil(len(tensors) / copies)
+    start = count * like.device_mesh.get_local_rank(0) if copies > 1 else 0
+    return torch.stack([tensors[i % len(tensors)] for i in range(start, start + count)])
+
+
+def _gather_shares(share: Tensor, like: Any) -> Tensor:
+    copies = _layout(like)[0]
+    if copies == 1:
+        return share
+    shares = share.new_empty(copies, *share.shape)
+    torch.distributed.all_gather(list(shares), share.contiguous(), group=like.device_mesh.get_group(0))
+    return shares.flatten(0, 1)
 
 
 def _orthogonalize_shards(stack: Tensor, like: Any) -> Tensor:
@@ -492,7 +538,7 @@ def _orthogonalize_shards(stack: Tensor, like: Any) -> Tensor:
 
     Each does its share of the work, and they trade back. Zeros fill up the last rank's rows and matrices.
     """
-    ranks = _shard_count(like)
+    ranks = _layout(like)[1]
     if ranks == 1:
         return orthogonalize(stack)
 
@@ -537,7 +583,7 @@ def build_optimizer(name: str, groups: list[Group], seed: int = 0, compiler: Any
     if issubclass(kind, _RowWise):
         return kind(groups, seed=seed, compiler=compiler, **options)
     optimizer = kind(groups, **options)
-    if _shard_count(groups[0]["params"][0]) > 1 and not _works_on_shards(kind, options, groups[0]):
+    if _layout(groups[0]["params"][0])[1] > 1 and not _works_on_shards(kind, options, groups[0]):
         raise ValueError(f"{name} cannot step weights that are split between ranks; use one process, or adamw8bit")
     return Rounded(optimizer, seed) if is_rounded else optimizer
 
@@ -564,7 +610,7 @@ def takes(kind: type[Optimizer], option: str) -> bool:
 def _works_on_shards(kind: Any, options: State, group: Group) -> bool:
     """A rule that is not element-wise may not. So step a small matrix, whole and in uneven shards, and compare."""
     like = group["params"][0]
-    whole = torch.arange(32.0 * _shard_count(like) - 8, device=like.device).sin().view(-1, 8)
+    whole = torch.arange(32.0 * _layout(like)[1] - 8, device=like.device).sin().view(-1, 8)
     split = torch.distributed.tensor.distribute_tensor(whole.clone(), like.device_mesh, like.placements)
     try:
         for p in (whole, split):

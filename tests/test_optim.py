@@ -387,9 +387,17 @@ def test_ademamix_gets_three_betas(text_file, given, expected):
     assert ready.optimizer.param_groups[0]["betas"] == expected
 
 
-def test_under_fsdp_each_of_muons_matrices_is_orthogonalized_by_one_rank(tmp_path, text_file):
+@pytest.mark.parametrize("shard_size", [0, 1])
+def test_on_several_ranks_each_of_muons_matrices_is_orthogonalized_by_one(tmp_path, text_file, shard_size):
     settings = {"optim.name": "muon", "model.n_layers": 3, "model.ffn_dim": 50, "train.steps": 2}
-    on_ranks(3, [["count_orthogonalized", tmp_path / "three", text_file, settings]])
+    on_ranks(3, [["count_orthogonalized", tmp_path / "three", text_file, settings | {"train.shard_size": shard_size}]])
     assert [int((tmp_path / f"three/count{rank}").read_text()) for rank in range(3)] == [2 * 7] * 3
     run(tmp_path / "one", text_file, settings)
     assert_same_weights(tmp_path / "three", tmp_path / "one", atol=1e-4)
+
+
+def test_muon_in_two_sharded_copies_trains_as_one_process(tmp_path, text_file):
+    settings = {"optim.name": "muon", "model.n_layers": 3, "model.ffn_dim": 51, "train.steps": 3}  # all shares uneven
+    on_ranks(4, [["run", tmp_path / "four", text_file, settings | {"train.shard_size": 2}]])
+    run(tmp_path / "one", text_file, settings)
+    assert_same_weights(tmp_path / "four", tmp_path / "one", atol=1e-4)

@@ -57,7 +57,8 @@ def estimate(config: Config, model: Model, device: torch.device, ranks: int, is_
 
     scratch = 0.0
     if config.optim.name == "muon":  # a whole matrix, its gradient's shards, and the products of Newton-Schulz
-        scratch = 16 * max(p.numel() for block in blocks_of(model) for p in block.parameters() if p.requires_grad)
+        matrix = max(p.numel() for block in blocks_of(model) for p in block.parameters() if p.requires_grad)
+        scratch = (10 + 6 * ranks // shards) * matrix  # and the result of each copy of the model
     elif config.optim.name not in ("adamw", "adamw8bit", "sophia") and any(map(needs_rounding, trained)):
         scratch = 8 * largest.numel() / shards  # fp32 copies of a weight and its gradient
 
