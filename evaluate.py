@@ -19,7 +19,7 @@ import torch
 from tqdm import tqdm
 
 from convert_weights import load_model
-from data import IGNORE, Data, Examples, Mixture, micro_batches
+from data import IGNORE, Data, Examples, Mixture, has_examples, micro_batches, to_few_lengths
 from generate import encode_prompt, generate
 from loss import summed_cross_entropy
 from model import Model
@@ -51,8 +51,12 @@ def _totals(model: Model, tokenizer: Tokenizer, data: Data, batch_size: int, lim
     for rows in tqdm(micro_batches(indices, batch_size, world.rank, world.size), leave=False, delay=2, disable=None):
         inputs, targets = data.batch(rows)
         byte_count += tokenizer.count_bytes(targets[targets != IGNORE], previous=inputs[targets != IGNORE])
-        hidden = model.hidden(world.to_device(inputs))
-        losses.append(summed_cross_entropy(hidden, model.head_weight, world.to_device(targets), model.logits))
+        if has_examples(data) and world.device.type != "cpu":
+            inputs, targets = to_few_lengths(inputs, targets, model.config.max_seq_len)
+        counted = np.flatnonzero(targets != IGNORE)  # the head skips prompts and padding
+        hidden = model.hidden(world.to_device(inputs)).flatten(0, 1)[world.to_device(counted)]
+        labels = world.to_device(targets.flatten()[counted])
+        losses.append(summed_cross_entropy(hidden, model.head_weight, labels, model.logits))
     nats, text_bytes = world.add_up(torch.stack(losses).sum(), losses[0].new_tensor(byte_count))
     return [nats, data.count(indices)[1], text_bytes]
 

@@ -10,7 +10,7 @@ chunk's gradients at once, and drop its logits. The backward pass only hands tho
 """
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -19,6 +19,7 @@ from torch import Tensor
 
 IGNORE = -100  # a target that does not count
 LOGITS_PER_CHUNK = {"cpu": 2**24, "cuda": 2**28}  # enough tokens for the matmuls to run at full speed
+ALIGNMENT = 64  # a GPU multiplies matrices far more slowly if a size is odd, as that of GPT-2's vocabulary is
 
 Formula = Callable[[Tensor, Tensor], Tensor]
 
@@ -56,12 +57,11 @@ def training_loss(
     if draws is not None:
         draws = draws.view_as(targets).masked_fill(targets == IGNORE, IGNORE)
         return _sum_in_chunks(_sampled_cross_entropy, logits_of, hidden, weight, draws, counted)
-    formula = _compiled(compiler) if compiler and not hidden.is_cpu else objective
-    return _sum_in_chunks(formula, logits_of, hidden, weight, targets, counted, is_eager=formula is objective)
+    return _sum_in_chunks(objective, logits_of, hidden, weight, targets, counted, None if hidden.is_cpu else compiler)
 
 
 def _sum_in_chunks(
-    formula: Any, logits_of: Any, hidden: Tensor, weight: Any, targets: Tensor, counted: Any, is_eager: bool = True
+    formula: Any, logits_of: Any, hidden: Tensor, weight: Any, targets: Tensor, counted: Any, compiler: Any = None
 ) -> Tensor:
     """formula(logits_of(hidden, weight), targets), over the targets that count."""
     hidden = hidden.flatten(0, -2)  # (tokens, dim)
@@ -71,24 +71,34 @@ def _sum_in_chunks(
     if counted is not None:
         hidden = hidden.index_select(0, counted)
         targets = targets[counted]
-    size = max(1, LOGITS_PER_CHUNK.get(hidden.device.type, 2**26) // len(weight))
-    chunks = zip(hidden.detach().split(size), targets.split(size), strict=True)
     head = weight.floats() if hasattr(weight, "floats") else weight  # an int8 head of quant.py, in scoring
     head = head.detach().to(hidden.dtype).requires_grad_(weight.requires_grad)
+    is_plain = _is_plain_product(logits_of, hidden, head)
+    vocab = None  # where to cut the logits, if the head is filled up with zeros
+    if is_plain and len(head) % ALIGNMENT and not head.is_cpu:
+        vocab = len(head)
+        head = F.pad(head.detach(), (0, 0, 0, -vocab % ALIGNMENT)).requires_grad_(weight.requires_grad)
+    score = partial(_compiled(compiler) if compiler else _on_vocabulary, formula, vocab)
+    size = max(1, LOGITS_PER_CHUNK.get(hidden.device.type, 2**26) // len(head))
+    size = size - size % ALIGNMENT or size
+    chunks = zip(hidden.detach().split(size), targets.split(size), strict=True)
     if not torch.is_grad_enabled():
-        return torch.stack([formula(logits_of(rows, head), labels) for rows, labels in chunks]).sum()
+        return torch.stack([score(logits_of(rows, head), labels) for rows, labels in chunks]).sum()
 
     loss = torch.zeros((), device=hidden.device)
     of_hidden: list[Tensor] = []  # the gradient of each chunk's rows
     of_weights: dict[Tensor, Tensor] = {}  # and the summed gradient of the head, and of whatever else logits_of trains
     for rows, labels in chunks:
         logits = logits_of(rows.requires_grad_(), head)  # (chunk, vocab)
-        share, gradient = (_by_slices if is_eager else _with_gradient)(formula, logits, labels)
+        share, gradient = (
+            _with_gradient(score, logits, labels) if compiler else _by_slices(score, logits, labels, is_plain)
+        )
         loss += share
-        of_hidden.append(_backpropagate(logits, gradient, rows, of_weights))
+        of_hidden.append(_backpropagate(logits, gradient, rows, of_weights, is_plain))
         del logits, gradient  # before the next chunk's are made
     weights = [weight if tensor is head else tensor for tensor in of_weights]
-    return _KnownGradients.apply(loss, [torch.cat(of_hidden), *of_weights.values()], hidden, *weights)
+    totals = [total[:vocab] if tensor is head else total for tensor, total in of_weights.items()]
+    return _KnownGradients.apply(loss, [torch.cat(of_hidden), *totals], hidden, *weights)
 
 
 def _with_gradient(formula: Formula, logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
@@ -97,11 +107,13 @@ def _with_gradient(formula: Formula, logits: Tensor, targets: Tensor) -> tuple[T
     return loss.detach(), torch.autograd.grad(loss, logits)[0]
 
 
-def _backpropagate(logits: Tensor, gradient: Tensor, rows: Tensor, totals: dict[Tensor, Tensor]) -> Tensor:
+def _backpropagate(
+    logits: Tensor, gradient: Tensor, rows: Tensor, totals: dict[Tensor, Tensor], is_plain: bool
+) -> Tensor:
     """From the gradient of the logits to that of `rows`. Those of the weights that made them are added to `totals`."""
     weights = [tensor for tensor in _leaves(logits) if tensor is not rows]  # the head, unless it is frozen
     totals |= {weight: torch.zeros_like(weight, dtype=torch.float32) for weight in weights if weight not in totals}
-    if weights and _is_plain_product(logits):  # a shortcut, which only saves memory
+    if weights and is_plain:  # a shortcut, which only saves memory
         _add_product(totals[weights.pop()], gradient.T, rows.detach())
     of_rows, *shares = torch.autograd.grad(logits, [rows, *weights], gradient)
     for weight, share in zip(weights, shares, strict=True):
@@ -133,16 +145,20 @@ def _sampled_cross_entropy(logits: Tensor, draws: Tensor) -> Tensor:
 # What follows saves memory and time. No change to the loss or the logits needs to touch it.
 
 
+def _on_vocabulary(formula: Formula, vocab: int | None, logits: Tensor, targets: Tensor) -> Tensor:
+    return formula(logits[:, :vocab], targets)
+
+
 @cache
-def _compiled(compiler: Callable[..., Any]) -> Formula:
-    return compiler(objective)
+def _compiled(compiler: Callable[..., Any]) -> Callable[..., Tensor]:
+    return compiler(_on_vocabulary)
 
 
-def _by_slices(formula: Formula, logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+def _by_slices(formula: Formula, logits: Tensor, targets: Tensor, is_plain: bool) -> tuple[Tensor, Tensor]:
     """As _with_gradient. A chunk is large for its matmuls' sake, but an eager softmax makes three copies in fp32."""
     size = max(torch.get_num_threads(), (2**18 if logits.is_cpu else 2**24) // logits.shape[1])  # a CPU's stay in cache
     # A product's backward does not read its result, so the gradient can take its place.
-    gradient = logits.detach() if _is_plain_product(logits) else logits.detach().clone()
+    gradient = logits.detach() if is_plain else logits.detach().clone()
     loss = torch.zeros((), device=logits.device)
     for part, labels in zip(gradient.split(size), targets.split(size), strict=True):
         share, of_part = _with_gradient(formula, part, labels)
@@ -155,10 +171,11 @@ def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
     """total += left @ right, in place. Autograd would make each chunk's share apart, as large as the head."""
     if left.dtype == total.dtype:
         total.addmm_(left, right)
-        return
-    parts = 16 if total.is_cpu else 1  # a CPU copies a bf16 product to add it, so it takes a part at a time
-    for total_part, left_part in zip(total.chunk(parts), left.chunk(parts), strict=True):
-        total_part += left_part @ right
+    elif total.is_cuda:
+        torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
+    else:  # a CPU copies a bf16 product to add it, so it takes a part at a time
+        for total_part, left_part in zip(total.chunk(16), left.chunk(16), strict=True):
+            total_part += left_part @ right
 
 
 def _graph(node: Any) -> list[Any]:
@@ -171,7 +188,9 @@ def _leaves(result: Tensor) -> set[Tensor]:
     return {node.variable for node in _graph(result.grad_fn) if hasattr(node, "variable")}
 
 
-def _is_plain_product(logits: Tensor) -> bool:
-    """Whether they are rows @ head.T and nothing more. If not, or if torch renames its nodes, no shortcut is taken."""
-    steps = " ".join(type(node).__name__ for node in _graph(logits.grad_fn))
+@torch.enable_grad()
+def _is_plain_product(logits_of: Formula, hidden: Tensor, head: Tensor) -> bool:
+    """Whether it is rows @ head.T and nothing more. If not, or if torch renames its nodes, no shortcut is taken."""
+    last = logits_of(hidden.new_zeros(0, hidden.shape[1], requires_grad=True), head).grad_fn
+    steps = " ".join(type(node).__name__ for node in _graph(last)) if last else ""
     return steps in ("MmBackward0 AccumulateGrad TBackward0 AccumulateGrad", "MmBackward0 AccumulateGrad")

@@ -10,6 +10,7 @@ torchrun starts this program once for each GPU. Those processes are the ranks, a
 takes its share of every batch, and by default, under FSDP, keeps only its share of every weight: see `shard`.
 """
 
+import gc
 import math
 import os
 import sys
@@ -28,7 +29,7 @@ from torch import Tensor
 
 import lora
 from config import Config, parse
-from data import IGNORE, has_examples, micro_batches, step_rows, unpadded
+from data import IGNORE, has_examples, micro_batches, step_rows, to_few_lengths, unpadded
 from evaluate import evaluate, validation_scores
 from generate import generate
 from loss import training_loss
@@ -68,6 +69,7 @@ class Run:
     optimizer: torch.optim.Optimizer
     compiler: hardware.Compiler | None  # torch.compile, if this run uses it
     step: int = 0  # the last one that was taken
+    bad_steps: Any = 0  # those with a loss or gradient that was not finite, counted on the device until `read`
     in_backward: Any = None  # these two are None in an ordinary run
     private: PrivateGradient | None = None
 
@@ -125,6 +127,12 @@ def loop(run: Run, folder: RunFolder, log: Log, clock: Clock) -> None:
         row = take_step(run, batch, may_skip=is_first_after_resume) | {"lr": lr}
         clock.end_step(batch.tokens)
         run.step = step
+        if (
+            step == first_step and run.compiler
+        ):  # compiling leaves millions of objects, which each collection would walk
+            gc.collect()
+            gc.freeze()
+            folder.callback(gc.unfreeze)
 
         is_milestone = is_due(run, step, settings.checkpoint_every) or is_due(run, step, settings.keep_every)
         is_sampled = settings.sample_tokens and is_due(run, step, settings.sample_every)
@@ -148,7 +156,7 @@ def is_due(run: Run, step: int, every: int) -> bool:
 
 
 def must_stop(run: Run) -> bool:
-    """A signal has come, or train.max_minutes are over. The ranks agree on that whenever they meet in `add_up`."""
+    """A signal has come, or train.max_minutes are over. The ranks agree on that once a step, in `measure`."""
     return run.world.must_stop and run.step < run.plan.steps
 
 
@@ -186,9 +194,10 @@ def take_step(run: Run, batch: Batch, may_skip: bool = False) -> Row:
 
 
 def ordinary_step(run: Run, batch: Batch) -> Row:
-    loss = backward(run, batch)
-    row = measure(run, batch, loss)
-    update(run, row["grad_norm"])
+    """The host only queues the device's work, and runs ahead of it. It reads the next batch while this one computes."""
+    loss, norm = measure(run, backward(run, batch))
+    row = read(run, batch.step, loss, norm) if is_read(run, batch.step) else {}
+    update(run, norm, run.config.optim.clip)
     return row
 
 
@@ -223,32 +232,61 @@ def summed_loss(run: Run, inputs: np.ndarray, targets: np.ndarray, draws: np.nda
     return training_loss(hidden, model.head_weight, to_device(targets), model.logits, numbers, run.compiler, counted)
 
 
-def measure(run: Run, batch: Batch, loss: Tensor) -> Row:
-    """The loss and the gradient's norm over all ranks. Only here does an ordinary step wait for the device."""
+def gradients(run: Run) -> list[Tensor]:
+    """This rank's shards of them."""
+    return [local(p.grad) for group in run.optimizer.param_groups for p in group["params"] if p.grad is not None]
+
+
+@torch.no_grad()
+def measure(run: Run, loss: Tensor) -> tuple[Tensor, Tensor]:
+    """The loss and the gradient's norm over all ranks. Both stay on the device."""
     if run.in_backward:  # each gradient has been applied and freed already, and has left only its norm
-        parts = [torch.stack(run.in_backward.norms)]
+        norm = torch.stack(run.in_backward.norms).norm()
         run.in_backward.norms.clear()
     else:
-        parts = [local(p.grad) for p in run.model.parameters() if p.grad is not None]  # this rank's shards
+        norm = torch.stack(torch._foreach_norm(gradients(run))).norm()
     # The shards' squared norms add up to the whole one's. Under HSDP each is there once for each copy; see `shard`.
     copies = run.world.size // run.config.shard_count(run.world.size)
-    total_loss, squared_norm = run.world.add_up(loss, torch.nn.utils.get_total_norm(parts).float().square() / copies)
-    if not math.isfinite(total_loss + squared_norm):
-        raise FloatingPointError(f"the loss or its gradient is not finite at step {batch.step}")
-    if batch.step == 1:  # an edit can cut the gradient off, and the run would then end well and learn nothing
+    loss, squared_norm = run.world.total(loss, norm.float().square() / copies)
+    run.world.share_news()
+    run.bad_steps = run.bad_steps + ~(loss + squared_norm).isfinite()
+    return loss, squared_norm.sqrt()
+
+
+def is_read(run: Run, step: int) -> bool:
+    """Reading a number waits for the device, so only a step that is logged or saved does. On a CPU it is free."""
+    settings = run.config.train
+    periods = settings.log_every, settings.eval_every, settings.checkpoint_every, settings.keep_every
+    is_special = step in (1, run.plan.decay_start) or run.world.must_save or run.world.must_stop
+    return run.model.head_weight.is_cpu or is_special or any(is_due(run, step, every) for every in periods)
+
+
+def read(run: Run, step: int, loss: Tensor, norm: Tensor) -> Row:
+    """Bring the step's numbers to the host, and stop the run if they, or any since the last reading, are wrong."""
+    loss_value, grad_norm, bad_steps = torch.stack([loss, norm, run.bad_steps]).tolist()
+    run.bad_steps = 0
+    if bad_steps:
+        when = "shortly before" if math.isfinite(loss_value + grad_norm) else "at"
+        raise FloatingPointError(f"the loss or its gradient is not finite {when} step {step}")
+    if step == 1:  # an edit can cut the gradient off, and the run would then end well and learn nothing
         idle = [name for name, p in run.model.named_parameters() if p.requires_grad and p.grad is None]
-        if squared_norm == 0 or (idle and not run.in_backward):
-            what = idle[0] if squared_norm else "every weight"
+        if grad_norm == 0 or (idle and not run.in_backward):
+            what = idle[0] if grad_norm else "every weight"
             raise Mistake(f"the gradient of {what} is exactly 0, so it cannot learn; check any edit to the model")
-    return {"loss": total_loss, "grad_norm": math.sqrt(squared_norm)}
+    return {"loss": loss_value, "grad_norm": grad_norm}
 
 
-def update(run: Run, grad_norm: float) -> None:
-    clip = run.config.optim.clip
-    if clip and grad_norm > clip:
-        torch.nn.utils.clip_grads_with_norm_(run.model.parameters(), clip, run.world.to_device(grad_norm))
-    if not run.in_backward:  # which has updated each weight already
-        run.optimizer.step()
+@torch.no_grad()
+def update(run: Run, norm: Tensor, clip: float | None) -> None:
+    """Scale the gradient down to the norm `clip`, and step. One that is not finite, if unread, counts as zero."""
+    if run.in_backward:  # which has updated each weight already
+        return
+    scale = ((clip or math.inf) / (norm + 1e-6)).clamp(max=1).nan_to_num(0)
+    if not scale.is_cpu:
+        torch._foreach_mul_([gradient.nan_to_num_() for gradient in gradients(run)], scale)
+    elif scale < 1:  # a CPU has read the norm, and can spare itself these passes
+        torch._foreach_mul_(gradients(run), scale)
+    run.optimizer.step()
     run.optimizer.zero_grad()
 
 
@@ -273,13 +311,9 @@ def load_rows(run: Run, rows: list[int | None]) -> tuple[np.ndarray, np.ndarray]
     except Mistake as mistake:  # a file has changed. The other ranks are in their pass, so join it, and then tell them
         run.world.mistake = mistake
         inputs, targets = run.plan.train.batch([None] * len(rows))
-    if run.world.device.type == "cpu":
+    if run.world.device.type == "cpu" or not has_examples(run.plan.train):
         return inputs, targets
-    # A GPU plans its attention anew for each new length, so pad examples to 64, 128, 192, 256, 384, 512 and so on.
-    length = inputs.shape[1]
-    unit = max(64, 2 ** length.bit_length() // 4)
-    padding = ((0, 0), (0, min(-length % unit, run.config.seq_len - length)))
-    return np.pad(inputs, padding), np.pad(targets, padding, constant_values=IGNORE)
+    return to_few_lengths(inputs, targets, run.config.seq_len)
 
 
 # The model.
@@ -420,8 +454,10 @@ def sophia_step(run: Run, optimizer: Sophia, batch: Batch) -> Row:
     """Sophia needs the loss's curvature, and estimates it every so often from labels that the model itself samples."""
     if (batch.step - 1) % run.config.optim.hessian_every == 0:
         with optimizer.estimating_hessian(batch.targets):
-            measure(run, batch, backward(run, batch, sample_labels=True))
-            update(run, grad_norm=0)  # in here, this moves the estimate and no weight
+            loss, norm = measure(run, backward(run, batch, sample_labels=True))
+            if is_read(run, batch.step):
+                read(run, batch.step, loss, norm)
+            update(run, norm, clip=None)  # in here, this moves the estimate and no weight
     row = ordinary_step(run, batch)
     if is_due(run, batch.step, run.config.train.log_every):
         clipped, count = run.world.add_up(*optimizer.count_clipped())
@@ -454,7 +490,9 @@ def private_step(run: Run, private: PrivateGradient, batch: Batch) -> Row:
         else:
             private.add_example(summed_loss(run, inputs, targets) * weights[0])
     private.finish()  # clipped, summed over the ranks, and with noise
-    update(run, measure(run, batch, torch.zeros((), device=run.world.device))["grad_norm"])
+    loss, norm = measure(run, torch.zeros((), device=run.world.device))
+    read(run, batch.step, loss, norm)
+    update(run, norm, run.config.optim.clip)
     return {"epsilon": private.epsilon(batch.step, run.config.privacy.delta or 0)}
 
 

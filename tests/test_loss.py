@@ -1,3 +1,5 @@
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -28,10 +30,9 @@ def test_loss_and_gradients_match_torch(case, device, scale):
 def test_ignored_rows_that_nobody_has_listed_have_no_loss_and_no_gradient(case):
     hidden, weight, targets = case
     theirs = F.cross_entropy((hidden @ weight.T).flatten(0, 1), targets.flatten(), reduction="sum")
-    compiled = torch.compile(loss.objective, backend="aot_eager", fullgraph=True)
-    for formula in (loss.objective, compiled):  # as on a GPU, which does not look for them
-        everything = torch.arange(targets.numel())
-        ours = loss._sum_in_chunks(formula, F.linear, hidden, weight, targets, everything, formula != compiled)
+    for compiler in (None, partial(torch.compile, backend="aot_eager", fullgraph=True)):
+        everything = torch.arange(targets.numel())  # as on a GPU, which does not look for them
+        ours = loss._sum_in_chunks(loss.objective, F.linear, hidden, weight, targets, everything, compiler)
         torch.testing.assert_close(ours, theirs)
         gradients = (torch.autograd.grad(value, case[:2], retain_graph=True) for value in (ours, theirs))
         torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)

@@ -67,10 +67,11 @@ def test_a_step_of_a_big_config_traces_on_fake_tensors(tmp_path, monkeypatch, na
     corpus = load_corpus([str(tmp_path / "ids.jsonl")], tokenizer, 8192)
     settings = config.parse(["--config", name, f"--train.batch_size={ranks}", "--train.compile=false"])
     train.resolve(settings, ranks)
-    # Fake tensors have no values, so take the branches of a GPU, which never look at any, and make up the sums.
+    # Fake tensors have no values, so take the branches of a GPU, which never look at any.
     monkeypatch.setattr(FakeTensor, "is_cpu", False, raising=False)
     monkeypatch.setattr("loss.LOGITS_PER_CHUNK", {"cpu": 2**28})
-    monkeypatch.setattr(world, "add_up", lambda *values: [4.0] * len(values))
+    monkeypatch.setattr(world, "share_news", lambda: None)
+    monkeypatch.setattr(train, "is_read", lambda *_: False)
     monkeypatch.setattr(torch.nn.Module, "to", lambda model, dtype: model)  # fp32 already; fakes cannot be swapped
     monkeypatch.setattr(train.memory, "check_fits", lambda *_: None)  # no machine here holds it
     monkeypatch.setattr(train, "check_device", lambda *_: None)

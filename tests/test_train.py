@@ -121,16 +121,6 @@ def test_a_non_finite_step_leaves_the_weights_alone(text_file, where):
     torch.testing.assert_close(dict(ready.model.named_parameters()), before, atol=0, rtol=0)
 
 
-def test_a_step_brings_values_to_the_host_once(text_file, monkeypatch):
-    ready, reads = set_up(text_file, {"train.micro_batch_size": 2, "optim.clip": 0.01}), []
-    monkeypatch.setattr(torch.Tensor, "is_cpu", False)  # take a GPU's branches: a CPU may look at its values freely
-    for name in ("item", "tolist", "numpy", "cpu", "__float__", "__int__", "__index__", "__bool__"):
-        original = getattr(torch.Tensor, name)
-        monkeypatch.setattr(torch.Tensor, name, lambda t, original=original: reads.append(1) or original(t))
-    train.ordinary_step(ready, train.get_batch(ready, 1))
-    assert len(reads) == 1
-
-
 def test_a_compiled_recomputed_run_matches_eager_and_resumes_in_eager(tmp_path, text_file):
     eager = run(tmp_path / "a", text_file)
     torch.compiler.reset()

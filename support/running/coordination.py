@@ -1,6 +1,6 @@
 """The ranks: how they meet in a step, wait for each other's file work, compare their inputs, and stop together.
 
-Waits outside a step go through a gloo group of their own. NCCL's watchdog would end the job after ten minutes, which is
+News, and waits outside a step, go through a gloo group. NCCL's watchdog would end the job after ten minutes, which is
 less than saving or exporting a large model can take, and its collectives allocate GPU memory outside torch's cache.
 """
 
@@ -19,6 +19,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
@@ -44,7 +45,7 @@ class World:
     rank: int = field(default_factory=lambda: int(os.environ.get("RANK", 0)))
     size: int = field(default_factory=lambda: int(os.environ.get("WORLD_SIZE", 1)))
     began: float = field(default_factory=job_began)
-    # What this rank alone knows, until the next `add_up` tells the others.
+    # What this rank alone knows, until `share_news` tells the others.
     signal_seen: int = 0
     mistake: Mistake | None = None
     save_at: float = math.inf  # these two are times, by time.monotonic
@@ -60,16 +61,27 @@ class World:
             return torch.as_tensor(array).pin_memory().to(self.device, non_blocking=True)
         return torch.as_tensor(array, device=self.device)
 
-    def add_up(self, *values: torch.Tensor) -> list[float]:
-        """Sum scalars over the ranks and bring them to the host. Each rank's news rides along."""
-        now = time.monotonic()
-        news = [bool(self.mistake), now > self.save_at, now > self.stop_at]
-        news += [self.signal_seen == number for number in STOP_SIGNALS]
-        totals = torch.cat([torch.stack(values), self.to_device(list(map(float, news)))])
+    def total(self, *values: torch.Tensor) -> torch.Tensor:
+        """Sum scalars over the ranks. The sums stay on the device, so the host does not wait."""
+        totals = torch.stack(values)
         if self.size > 1:
             dist.all_reduce(totals)
-        sums = totals.tolist()
-        mistakes, saves, stops, *signals = sums[len(values) :]
+        return totals
+
+    def add_up(self, *values: torch.Tensor) -> list[float]:
+        """The same sums as numbers, for which the host waits until the device has caught up."""
+        sums = self.total(*values).tolist()
+        self.share_news()
+        return sums
+
+    def share_news(self) -> None:
+        """From host to host, past the devices: whether any rank must save or stop, or has met a mistake."""
+        now = time.monotonic()
+        signals = [self.signal_seen == number for number in STOP_SIGNALS]
+        news = np.array([bool(self.mistake), now > self.save_at, now > self.stop_at, *signals], np.int32)
+        if self.size > 1:
+            dist.all_reduce(torch.from_numpy(news), group=patient_group())
+        mistakes, saves, stops, *signals = news
         self.stop_signal = next((number for number, count in zip(STOP_SIGNALS, signals, strict=True) if count), 0)
         self.must_save = bool(saves)
         self.must_stop = bool(stops or self.stop_signal)
@@ -78,7 +90,6 @@ class World:
             mistake = self.mistake
             self.mistake = None
             together(lambda: mistake)
-        return sums[: len(values)]
 
     @contextmanager
     def connected(self, stall_minutes: float) -> Iterator[None]:
@@ -126,7 +137,8 @@ def patient_group() -> Any:
 
 @cache
 def _gloo_twin(_world: object) -> Any:
-    return dist.new_group(backend="gloo", timeout=timedelta(hours=24))
+    is_fake = dist.get_backend() == "fake"  # as when one card rehearses the part of rank 0, with no others to meet
+    return dist.new_group(backend="fake" if is_fake else "gloo", timeout=timedelta(hours=24))
 
 
 def together(work: Callable[[], Any]) -> list[Any]:

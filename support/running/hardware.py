@@ -26,7 +26,8 @@ from support.running.messages import Mistake, say
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 DTYPES |= {str(dtype).removeprefix("torch."): dtype for dtype in DTYPES.values()}
 # Dense bf16 TFLOP/s from NVIDIA's data sheets. The first name that matches counts.
-PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H100": 989, "H200 NVL": 835, "H200": 989, "A100": 312, "B200": 2250}
+PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H100": 989, "H200 NVL": 835, "H200": 989, "A100": 312}
+PEAK_TFLOPS |= {"GB200": 2500, "B200": 2250}
 
 Compiler = Callable[..., Any]  # torch.compile, with its backend filled in
 
@@ -110,7 +111,7 @@ def find_compiler(device: torch.device, decoding: bool = False) -> Compiler | No
 def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
     """What MFU is a share of: the data sheet's figure for a known GPU, or else the best of a few matmuls."""
     for name, tflops in PEAK_TFLOPS.items():
-        if re.search(rf"{name}(?!\d)", describe(device)) and dtype == torch.bfloat16:
+        if re.search(rf"{name}(?!\d|.*MIG)", describe(device)) and dtype == torch.bfloat16:  # MIG is a part of a card
             return tflops * 1e12
     size = 4096 if device.type == "cuda" else 1024
     x = torch.ones(size, size, dtype=compute_dtype(dtype, device), device=device)
