@@ -26,7 +26,7 @@ from tokenizer import ByteTokenizer, TextStream, Tokenizer
 
 PREFILL_CHUNK = 512  # a long prompt goes in by parts, which bounds the attention mask
 CACHE_AHEAD = 2048  # a cache has room for so many new tokens, or for as many as it starts with
-COMPILE_PAYS_FROM = 2e11  # weights × new tokens, on a CPU
+COMPILE_PAYS_FROM = 2048  # new tokens. On a CPU, compiling takes half a minute, and then saves 15 ms on each
 CHARACTERS_PER_TOKEN = 64  # far above the mean of any real text, so a prompt that is longer still is refused unread
 
 
@@ -245,8 +245,8 @@ def main() -> None:
         tune_malloc()
         model, tokenizer = load_model(args.model, args.dtype, args.device, args.quant, args.base)
         device = next(model.parameters()).device
-        work = 0 if args.prompts else sum(p.numel() for p in model.parameters()) * args.max_new_tokens
-        compiles = {"true": True, "false": False, "auto": device.type == "cuda" or work > COMPILE_PAYS_FROM}
+        is_long = args.max_new_tokens >= COMPILE_PAYS_FROM and not args.prompts
+        compiles = {"true": True, "false": False, "auto": device.type == "cuda" or is_long}
         compiler = find_compiler(device, decoding=True) if compiles[args.compile] else None
         keys = "max_new_tokens", "temperature", "top_k", "top_p", "seed", "stop"
         ask = partial(generate, model, tokenizer, compiler=compiler, **{key: getattr(args, key) for key in keys})

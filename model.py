@@ -149,10 +149,9 @@ class Attention(nn.Module):
         if places.packing:  # each example gets a row of its own again, so that it cannot see the others
             q, k, v = places.packing.unpack(q), places.packing.unpack(k), places.packing.unpack(v)
         q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)  # (batch, heads, time, head_dim)
-        if cache is not None:  # add the new keys and values to the earlier ones
-            cache[0][:, :, places.slots] = k
-            cache[1][:, :, places.slots] = v
-            k, v = cache
+        if cache and places.slots is not None:  # add the new keys and values to the earlier ones
+            k = cache[0].index_copy_(2, places.slots, k)
+            v = cache[1].index_copy_(2, places.slots, v)
         y = attend(q, k, v, places.mask, self.max_seq_len).transpose(1, 2)  # (batch, time, heads, head_dim)
         if places.packing:
             y = places.packing.pack(y)
@@ -224,6 +223,8 @@ class Transformer(nn.Module):
             slots, positions, key_positions = cache.advance(time)
         key = key_positions.view(-1, 1, 1, key_positions.shape[-1])  # a mask is (batch, heads, queries, keys)
         mask = attention_mask(self.config, positions.view(-1, 1, time, 1), key, cache is not None)
+        if mask is not None:  # as a term to add to the scores, which attention would otherwise make in every layer
+            mask = torch.where(mask, 0, -math.inf).to(x.dtype)
         if kept is not None:
             packing = Packing.of(kept, batch, time)
             positions = kept % time
@@ -587,8 +588,12 @@ def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, max_seq_len: in
     elif heads > k.shape[1] and not q.is_cpu and (mask is not None or q.dtype == torch.float32):
         # Flash attention takes no mask and no fp32. The memory-efficient kernel does, but cannot share KV heads.
         k, v = (x.repeat_interleave(heads // x.shape[1], dim=1) for x in (k, v))
-    # A GPU's flash attention pads each sequence to 128 rows, so MEGABYTE's patches get plain matmuls and softmax.
-    with sdpa_kernel(SDPBackend.MATH) if max_seq_len <= 32 and not q.is_cpu else nullcontext():
+    kernels = None
+    if max_seq_len <= 32:  # a GPU's flash attention pads each sequence to 128 rows, and MEGABYTE's patches are short
+        kernels = [SDPBackend.MATH]
+    elif mask is not None and q.requires_grad:  # with a mask, cuDNN's gradient can be NaN (pytorch#196678)
+        kernels = [SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+    with sdpa_kernel(kernels) if kernels and not q.is_cpu else nullcontext():
         y = F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, enable_gqa=True)
     return y.reshape(batch, heads, time, head_dim)
 

@@ -1,6 +1,7 @@
-"""Decoding beside transformers and llama.cpp: python benchmarks/decode_speed.py [--llama_cpp DIR...] [--model 8b]
+"""Decoding beside transformers and llama.cpp: python benchmarks/decode_speed.py [--llama_cpp DIR...] [--model 1b]
 
 Each DIR holds the programs of a build of llama.cpp. Every contender reads a prompt of 16 tokens and writes 128.
+The model is a hub name or a folder, or 1b or 8b for random weights in the shape of Llama 3.2 1B or Llama 3 8B.
 """
 
 import argparse
@@ -18,6 +19,7 @@ from harness import DEVICE, Work, race, table
 SMOLLM = "HuggingFaceTB/SmolLM2-135M"
 PROMPT = list(range(1000, 1016))
 TOKENS = 128
+SHAPES = {"1b": "llama3.2-1b", "8b": "llama3-8b"}
 GGUF_NAMES = {
     "layers": "blk",
     "embed_tokens": "token_embd",
@@ -37,11 +39,14 @@ def our_model(name: str, dtype: str) -> Any:
     from convert_weights import load_model
     from model import PRESETS, initial_weight
     from support.formats.model_folders import fill, skeleton
+    from support.running.hardware import compute_dtype
 
     quant = "int8" if dtype == "int8" else "none"
-    if name != "8b":
+    if name not in SHAPES:
         return load_model(name, "bf16", quant=quant)[0]
-    model = skeleton(PRESETS["llama3-8b"], torch.bfloat16, torch.bfloat16, quant).requires_grad_(False)
+    model = skeleton(
+        PRESETS[SHAPES[name]], torch.bfloat16, compute_dtype(torch.bfloat16, DEVICE), quant
+    ).requires_grad_(False)
     fill(model.to_empty(device=DEVICE), partial(initial_weight, model, seed=0, device=DEVICE))
     return model
 
@@ -55,7 +60,7 @@ def ours(name: str, dtype: str, compiled: bool, prompt: list[int] = PROMPT, coun
     model = our_model(name, dtype)
     compiler = find_compiler(DEVICE, decoding=True) if compiled else None
     tokenizer = load_tokenizer("bytes")
-    tokenizer.pieces = [b"x"] * model.config.vocab_size  # the 8B has none, and the others are given ids too
+    tokenizer.pieces = [b"x"] * model.config.vocab_size  # a mere shape has none, and the others are given ids too
 
     def work() -> int:
         answer = Answer(tokenizer, "", list(prompt), count, None, 0, None)
@@ -71,9 +76,9 @@ def theirs(name: str, dtype: torch.dtype, prompt: list[int] = PROMPT, count: int
     from model import PRESETS
     from support.formats.weight_formats import config_to_json
 
-    if name == "8b":
+    if name in SHAPES:
         with DEVICE:
-            shape = transformers.LlamaConfig(**config_to_json(PRESETS["llama3-8b"]))
+            shape = transformers.LlamaConfig(**config_to_json(PRESETS[SHAPES[name]]))
             model = transformers.AutoModelForCausalLM.from_config(shape, dtype=dtype)
     else:
         model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype).to(DEVICE)
@@ -86,11 +91,9 @@ def write_gguf(name: str, path: Path) -> None:
     """The weights in F16, without a vocabulary, which llama-bench does not need."""
     import gguf
 
-    from support.formats.model_folders import open_weights
-
-    weights = open_weights(name)
+    model = our_model(name, "bf16")
     writer = gguf.GGUFWriter(path, "llama")
-    c = weights.config
+    c = model.config
     for key, value in {
         "vocab_size": c.vocab_size,
         "context_length": c.max_seq_len,
@@ -104,8 +107,8 @@ def write_gguf(name: str, path: Path) -> None:
         "tokenizer_model": "none",
     }.items():
         getattr(writer, f"add_{key}")(value)
-    for key in weights.tensors:
-        tensor = weights.read(key).float()
+    for key, stored in model.state_dict().items():
+        tensor = stored.float().cpu()
         key = {"norm.weight": "output_norm.weight"}.get(key, key)
         if "q_proj" in key or "k_proj" in key:  # llama.cpp pairs neighbouring channels, as Meta does
             tensor = tensor.unflatten(0, (-1, 2, c.head_dim // 2)).transpose(1, 2).flatten(0, 2)
@@ -118,11 +121,11 @@ def write_gguf(name: str, path: Path) -> None:
     writer.close()
 
 
-def llama_cpp(programs: Path, path: Path) -> Work:
+def llama_cpp(programs: Path, path: Path, count: int) -> Work:
     def work() -> tuple[float, float]:
-        options = f"-p 0 -n 0 -pg {len(PROMPT)},{TOKENS} -r 1 -t {torch.get_num_threads()} -o json".split()
+        options = f"-p 0 -n 0 -pg {len(PROMPT)},{count} -r 1 -t {torch.get_num_threads()} -o json".split()
         output = subprocess.run([programs / "llama-bench", "-m", path, *options], capture_output=True, check=True)
-        return TOKENS, json.loads(output.stdout)[0]["avg_ns"] / 1e9  # by its own clock, so loading does not count
+        return count, json.loads(output.stdout)[0]["avg_ns"] / 1e9  # by its own clock, so loading does not count
 
     return work
 
@@ -133,6 +136,8 @@ def main() -> None:
     parser.add_argument("--llama_cpp", type=Path, nargs="+", default=[])
     parser.add_argument("--gguf", type=Path, help="default: written from the model")
     parser.add_argument("--only_decoding", action="store_true")
+    parser.add_argument("--tokens", type=int, default=TOKENS, help="to write; default: %(default)s")
+    parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
     name = args.model
     scratch = tempfile.TemporaryDirectory()
@@ -144,7 +149,8 @@ def main() -> None:
         "flatllama, compiled": partial(ours, name, "bf16", True),
         "flatllama, int8, compiled": partial(ours, name, "int8", True),
     }
-    if name == "8b":
+    contenders = {key: partial(prepare, count=args.tokens) for key, prepare in contenders.items()}
+    if name in SHAPES:
         del contenders["transformers, fp32"]
     if args.llama_cpp:
         f16 = args.gguf or Path(scratch.name, "f16.gguf")
@@ -152,13 +158,18 @@ def main() -> None:
         if not args.gguf:
             write_gguf(name, f16)
         subprocess.run([args.llama_cpp[0] / "llama-quantize", f16, q8, "Q8_0"], capture_output=True, check=True)
-        contenders |= {f"Q8_0 in {programs}": partial(llama_cpp, programs, q8) for programs in args.llama_cpp}
-    results = race(contenders, rounds=5, seconds=1)
+        contenders |= {
+            f"Q8_0 in {programs}": partial(llama_cpp, programs, q8, args.tokens) for programs in args.llama_cpp
+        }
+    results = race(contenders, rounds=args.rounds, seconds=1)
     best = max((r for key, r in results.items() if key.startswith("transformers")), key=lambda r: r.rate)
     rows = [[key, f"{r.rate:.1f}", r.against(best), f"{r.warm_up_s:.0f}"] for key, r in results.items()]
     table(["decoding", "tokens/s", "against the faster transformers", "start and first answer, s"], *rows)
+    compiled = results["flatllama, int8, compiled"]
+    print(f"int8, compiled, against our compiled floats: {compiled.against(results['flatllama, compiled'])}")
     for peer in (f"Q8_0 in {programs}" for programs in args.llama_cpp):
-        print(f"int8, compiled, against {peer}: {results['flatllama, int8, compiled'].against(results[peer])}")
+        for way in ("eager", "compiled"):
+            print(f"int8, {way}, against {peer}: {results[f'flatllama, int8, {way}'].against(results[peer])}")
     if args.only_decoding:
         return
     from support.running.hardware import compute_dtype

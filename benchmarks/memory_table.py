@@ -16,10 +16,11 @@ SAVERS = {
     "+ bf16 weights": {"train.dtype": "bf16"},
     "+ step in backward": {"optim.in_backward": True},
 }
+DRY_RUN = {"data.train": "@stdlib", "train.recipe": "uniform", "train.dry_run": True}
 
 
 def predicted(settings: dict[str, Any]) -> float:
-    command = [sys.executable, ROOT / "train.py", *flags(settings | {"data.train": "@stdlib", "train.dry_run": True})]
+    command = [sys.executable, ROOT / "train.py", *flags(settings | DRY_RUN)]
     report = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     return float(re.findall(r"peak +([\d,]+)", report)[0].replace(",", ""))
 
