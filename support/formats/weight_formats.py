@@ -26,6 +26,7 @@ class Stored(NamedTuple):
     shape: torch.Size
     dtype: torch.dtype
     read: Callable[[], torch.Tensor]  # maps its file afresh, so its pages leave memory as soon as the result is dropped
+    peek: Callable[[], torch.Tensor] | None = None  # the same, if it can be had unchecked, and so without being read
 
 
 @contextmanager
@@ -80,7 +81,7 @@ def open_file(path: Path) -> dict[str, Stored]:
 
     try:
         return {
-            name: Stored(tensor.shape, tensor.dtype, partial(read_finite, read, name, path))
+            name: Stored(tensor.shape, tensor.dtype, partial(read_finite, read, name, path), partial(read, name))
             for name, tensor in (load_file(path) if is_safetensors else unpickle()).items()  # mapped, and not read
             if not name.endswith(("rope.freqs", "rotary_emb.inv_freq"))
         }

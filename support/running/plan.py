@@ -69,7 +69,7 @@ class Plan:
 def _sampled_checksum(weights: Weights | Adapter) -> int:
     checksum = 0
     for name in sorted(weights.tensors):
-        tensor = weights.tensors[name].read()
+        tensor = (weights.tensors[name].peek or weights.tensors[name].read)()
         rows = tensor[:: max(1, len(tensor) // 16)]  # about 16 of them
         checksum = zlib.crc32(rows.float().contiguous().numpy().tobytes(), checksum)
     return checksum
