@@ -51,14 +51,15 @@ SMALL = {
     "optim.lr": 2e-3,
 }
 IN_BACKWARD = {"optim.in_backward": True, "train.micro_batch_size": 0, "train.activation_checkpointing": True}
+PAGED = {"optim.name": "bitsandbytes.optim.PagedAdamW8bit", "model.ffn_dim": 1024}  # it pages from 100,000 values on
 FEATURES: dict[str, dict[str, Any]] = {
     "fp32": {"train.dtype": "fp32"},
     "mixed": {"train.dtype": "mixed"},
     "bf16-in-backward": IN_BACKWARD | {"train.dtype": "bf16"},
     "adamw8bit": {"optim.name": "adamw8bit"},
-    "paged-8bit": IN_BACKWARD | {"optim.name": "bitsandbytes.optim.PagedAdamW8bit", "train.dtype": "bf16"},
+    "paged-8bit": IN_BACKWARD | PAGED | {"train.dtype": "bf16"},
     "sophia": {"optim.name": "sophia", "optim.lr": 5e-4, "optim.hessian_every": 3},
-    "muon": {"optim.name": "muon"},
+    "muon": {"optim.name": "muon", "train.recipe": "by_kind"},
     "int8_mixed": {"quant.mode": "int8_mixed"},
     "int8_weights": {"quant.mode": "int8_weights"},
     "bitnet": {"quant.mode": "bitnet"},
@@ -136,7 +137,7 @@ def measured_step(run: train.Run, step: int) -> dict[str, float]:
         loss = train.evaluate(run.model, run.plan.tokenizer, run.plan.train, 8, 8, run.world)["loss"]
     with mock.patch.object(train, "update", wraps=train.update) as update:
         train.take_step(run, batch)
-    return {"loss": loss, "grad_norm": update.call_args.args[1]}
+    return {"loss": loss, "grad_norm": float(update.call_args.args[1])}
 
 
 def feature(name: str, folder: Path) -> Iterator[str]:
@@ -145,6 +146,7 @@ def feature(name: str, folder: Path) -> Iterator[str]:
         settings |= {"model.init": write_base(folder), "data.train": write_examples(folder)}
     reference = settings | REFERENCE
     if name == "paged-8bit":
+        importlib.import_module("bitsandbytes")  # or the stage is skipped
         reference["optim.name"] = "adamw"
     yield compare(take_steps(settings, DEVICE), take_steps(reference, torch.device("cpu")))
 
@@ -202,7 +204,7 @@ def generation(folder: Path) -> Iterator[str]:
 
 def planned_peak(settings: dict[str, Any], ranks: int) -> float:
     """The dry run's, in bytes. The stage is skipped if the device has less."""
-    parsed = config.parse(flags({"data.train": "@stdlib"} | settings))
+    parsed = config.parse(flags({"data.train": "@stdlib", "train.recipe": "uniform"} | settings))
     train.resolve(parsed, ranks)
     model = train.empty_model(parsed, train.shape_of(parsed, None), DEVICE)
     peak = memory.estimate(parsed, model, DEVICE, ranks, IS_GPU)["peak"]
@@ -214,49 +216,60 @@ def planned_peak(settings: dict[str, Any], ranks: int) -> float:
 def speed(_folder: Path) -> Iterator[str]:
     shape = "1b" if IS_GPU else "tiny"
     preset, vocab, batch, length = SHAPES[shape]
-    peak = planned_peak(our_settings(shape), ranks=1)
-    contenders = {"ours": partial(our_training, our_settings(shape))}
-    if not importlib.util.find_spec("transformers"):
-        yield "transformers is not installed, so there is no peer"
-    elif 2.6 * peak > hardware.total_memory(DEVICE):
-        yield "transformers would not fit beside us, so there is no peer"
-    else:
-        contenders["transformers"] = partial(transformers_training, shape, compiled=IS_GPU)
-    results = race(contenders, rounds=3)
-    ours = results["ours"]
+    settings = our_settings(shape)
+    peak = planned_peak(settings, ranks=1)
+    others = {"int8_mixed": partial(our_training, settings | {"quant.mode": "int8_mixed"})}
+    if importlib.util.find_spec("transformers"):
+        others["transformers"] = partial(transformers_training, shape, compiled=IS_GPU)
+    # Each needs about 1.3 times our peak, and all are in memory together.
+    fitting = list(others)[: max(0, int(min(9, hardware.total_memory(DEVICE) / peak / 1.3)) - 1)]
+    results = race({"ours": partial(our_training, settings)} | {name: others[name] for name in fitting}, rounds=3)
+    ours = results.pop("ours")
     with torch.device("meta"):
         flops = Llama(replace(PRESETS[preset], vocab_size=vocab)).flops_per_token(length)
     mfu = ours.rate * flops / hardware.peak_flops(DEVICE, hardware.training_dtypes("auto", DEVICE)[1])
     yield (
         f"{preset}, {batch} × {length} tokens: {ours.rate:,.0f} tokens/s, an MFU of {mfu:.1%}, "
-        f"in {ours.memory_mb:,.0f} MB, after {ours.warm_up_s:.0f} s to start.{goal('45%', mfu >= 0.45)}"
+        f"in {ours.memory_mb:,.0f} MB, after {ours.warm_up_s:.0f} s to start.{goal('50%', mfu >= 0.5)}"
     )
-    if "transformers" in results:
-        peer = results["transformers"]
-        yield (
-            f"{ours.times(peer):.2f} times as fast as {'compiled' if IS_GPU else 'eager'} transformers, which has "
-            f"{peer.rate:,.0f} tokens/s in {peer.memory_mb:,.0f} MB.{goal('1.2', ours.times(peer) >= 1.2)}"
-        )
+    for name in ("int8_mixed", "transformers"):
+        other = results.get(name)
+        found = f"{other.times(ours):.2f} times that speed, in {other.memory_mb:,.0f} MB" if other else ""
+        yield f"{name}: {found or 'not installed, or too large to run beside it'}"
+
+
+def fineweb(folder: Path) -> Iterator[str]:
+    for name in ("train", "val"):
+        np.random.default_rng(len(name)).integers(256, size=2**22, dtype=np.uint16).tofile(folder / f"{name}.bin")
+    settings: dict[str, Any] = {"data.train": folder / "train.bin", "data.val": folder / "val.bin"}
+    settings |= {"config": "fineweb-124m", "data.tokenizer": "bytes", "data.token_dtype": "uint16"}
+    settings |= {"train.recipe": "auto"} | ({} if IS_GPU else {"model.dim": 48, "data.seq_len": 8})
+    yield from as_rank_0_of_8(settings | ({} if IS_GPU else {"train.dtype": "fp32"}), 20 if IS_GPU else 2, 0.45)
 
 
 def rank_0_of_8(_folder: Path) -> Iterator[str]:
-    """The other seven ranks are make-believe. Memory and kernel times are real, and the values are not."""
-    from torch.testing._internal.distributed.fake_pg import FakeStore
-
-    settings: dict[str, Any] = {"config": "llama3-8b", "train.batch_size": 16, "train.device": DEVICE.type}
+    settings: dict[str, Any] = {"config": "llama3-8b", "train.batch_size": 16}
     if not IS_GPU:
         settings |= {"model.dim": 256, "model.n_layers": 2, "model.n_heads": 4, "model.n_kv_heads": 2}
         settings |= {"model.vocab_size": 8192, "data.seq_len": 256}
+    yield from as_rank_0_of_8(settings, steps=1, least_mfu=0)
+
+
+def as_rank_0_of_8(settings: dict[str, Any], steps: int, least_mfu: float) -> Iterator[str]:
+    """The other seven ranks are make-believe. Memory and kernel times are real, and the values are not."""
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    settings = settings | {"train.device": DEVICE.type, "train.compile": IS_GPU}
     planned = planned_peak(settings, ranks=8) / 2**20
     dist.init_process_group("fake", rank=0, world_size=8, store=FakeStore())
-    world = train.World(DEVICE, rank=0, size=8)
-    world.add_up = lambda *values: [4.0 for value in values if value.item() is not None]  # waits, as the real one does
-    run = our_run(settings, world)
-    for step in (1, 2, 3):
-        started = time.perf_counter()
-        batch = train.get_batch(run, step)
-        train.ordinary_step(run, batch)
-    rate = batch.tokens / 8 / (time.perf_counter() - started)
+    run = our_run(settings, train.World(DEVICE, rank=0, size=8))
+    with mock.patch.object(train, "read", lambda _run, _step, loss, _norm: {"loss": loss.item()}):  # of any value
+        for first, count in ((1, 2), (3, steps)):  # the first two compile
+            started = time.perf_counter()
+            for step in range(first, first + count):
+                train.ordinary_step(run, batch := train.get_batch(run, step))
+            torch.get_device_module(DEVICE).synchronize()
+    rate = steps * batch.tokens / 8 / (time.perf_counter() - started)
     used = hardware.peak_memory_mb(DEVICE)
     if IS_GPU:
         planned -= memory.RUNTIME_MB["cuda"]  # which torch's allocator does not see
@@ -264,7 +277,9 @@ def rank_0_of_8(_folder: Path) -> Iterator[str]:
         yield f"{torch.cuda.max_memory_reserved() / 2**20:,.0f} MB reserved; expandable segments: {is_expandable}"
     error = planned / used - 1
     yield f"{used:,.0f} MB at the peak; the dry run says {planned:,.0f} ({error:+.0%}).{goal('10%', abs(error) <= 0.1)}"
-    yield f"{rate:,.0f} tokens/s on this rank, without communication"
+    mfu = rate * run.model.flops_per_token(run.config.seq_len) / hardware.peak_flops(DEVICE, run.model.compute_dtype)
+    verdict = goal(f"{least_mfu:.0%}", mfu >= least_mfu) if least_mfu else ""
+    yield f"{rate:,.0f} tokens/s on this rank, without communication: an MFU of {mfu:.1%}.{verdict}"
 
 
 def several_ranks(folder: Path) -> Iterator[str]:
@@ -274,6 +289,7 @@ def several_ranks(folder: Path) -> Iterator[str]:
         raise Skipped("NCCL needs two cards")
     cases = {
         "sharded, with Muon": {"optim.name": "muon"},
+        "in whole copies, with Muon": {"optim.name": "muon", "train.shard_size": 1},
         f"in copies of {ranks // 2}, with int8 weights": {"train.shard_size": ranks // 2, "quant.mode": "int8_weights"},
     }
     launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc_per_node={ranks}"]
@@ -288,4 +304,6 @@ def several_ranks(folder: Path) -> Iterator[str]:
 
 
 STAGES: dict[str, Callable[[Path], Iterator[str]]] = {name: partial(feature, name) for name in FEATURES}
-STAGES |= {"resume": resume, "generation": generation, "speed": speed, "8b-rank": rank_0_of_8, "ranks": several_ranks}
+STAGES |= {"resume": resume, "generation": generation}
+TIMED: dict[str, Any] = {"124m": fineweb, "speed": speed, "8b-rank": rank_0_of_8, "ranks": several_ranks}
+STAGES |= TIMED

@@ -16,8 +16,6 @@ from itertools import chain, pairwise
 from pathlib import Path
 from typing import Any
 
-import chardet
-
 from support.running.messages import Mistake, require, say
 
 STDLIB = "@stdlib"  # a corpus that every Python has: its help topics and its own sources
@@ -186,6 +184,8 @@ def _detect(content: bytes, name: object) -> str:
         if content.startswith(codecs.BOM_UTF8) or is_mostly_utf8 or 10 * strays.count(0) >= len(lines):
             return "utf-8-sig"
         content = b"\n".join([b"", *lines, b""])
+    import chardet
+
     # A few accents, as in "£5" or "très", fit many code pages about as well. Windows-1252 is the likeliest of them.
     lead = 0.07 if len({byte for byte in content if byte > 127}) <= 5 else 0
     # The words of other alphabets are runs of such bytes. Without this, chardet takes Italian for Russian.
