@@ -21,6 +21,7 @@ import config
 import train
 from model import Llama, LlamaConfig
 from support.formats.model_folders import fill, open_weights
+from support.running import checkpoint
 from support.running.metrics import read_metrics
 
 ROOT = Path(__file__).parent.parent
@@ -35,6 +36,7 @@ SCRIPTS = [
     "🔥👩‍👩‍👧 a\x04b [\x06: \u2028 \u00a0\u3000 1  2\n 34",
     "",
 ]
+UNIFORM = {"train.recipe": "uniform"}
 SMALL_RUN = {
     "model.dim": 32, "model.n_layers": 2, "model.n_heads": 4, "model.n_kv_heads": 2, "data.seq_len": 16,
     "train.steps": 6, "train.batch_size": 8, "train.dtype": "fp32", "train.device": "cpu", "train.log_every": 1,
@@ -79,9 +81,12 @@ def package_file(package, name):
 
 
 def hub_folder(name):
-    download = oracle("huggingface_hub").snapshot_download
+    """File by file, since a mirror that serves the files may not list them."""
+    download = oracle("huggingface_hub").hf_hub_download
+    stems = "config", "generation_config", "special_tokens_map", "tokenizer", "tokenizer_config", "vocab"
     try:
-        return Path(download(name, allow_patterns=["*.json", "model.safetensors"], ignore_patterns=["*/*"]))
+        paths = [download(name, file) for file in ("model.safetensors", *(f"{stem}.json" for stem in stems))]
+        return Path(paths[0]).parent
     except Exception:
         missing(name)
 
@@ -113,6 +118,10 @@ def run(out_dir, data, settings=None, stop_after=None):
 def rows_of(out_dir):
     path = Path(out_dir) / "metrics.jsonl"
     return read_metrics(path) if path.exists() else []
+
+
+def steps_in(out_dir):
+    return [checkpoint.step_of(folder) for folder in checkpoint.find_all(out_dir)]
 
 
 def column(rows, key="loss"):

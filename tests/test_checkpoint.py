@@ -9,7 +9,7 @@ import config
 from support.running import checkpoint
 from support.running.run_folder import RunFolder
 
-from helpers import assert_same_weights, cli, column, flags, run, weights_of
+from helpers import UNIFORM, assert_same_weights, cli, column, flags, run, weights_of
 
 EVERY_2 = {"train.checkpoint_every": 2}
 CONSTANT = {"schedule.name": "constant"}  # which saves nothing before a decay
@@ -128,10 +128,10 @@ def test_a_checkpoint_is_not_taken_for_a_runs_folder(tmp_path, text_file):
 
 def test_a_save_fills_many_small_files_since_torch_holds_a_whole_one_in_memory(tmp_path, text_file, monkeypatch):
     monkeypatch.setattr(checkpoint, "FILE_BYTES", 40_000)
-    run(tmp_path / "a", text_file, stop_after=3)
+    run(tmp_path / "a", text_file, UNIFORM, stop_after=3)  # without biases, whose headers outweigh their values
     sizes = [path.stat().st_size for path in tmp_path.glob("a/checkpoints/step_3/*.distcp")]
     assert len(sizes) > 10 and max(sizes) < 2 * 40_000
-    assert column(run(tmp_path / "a", text_file)) == column(run(tmp_path / "b", text_file))
+    assert column(run(tmp_path / "a", text_file)) == column(run(tmp_path / "b", text_file, UNIFORM))
 
 
 def test_ctrl_c_while_a_checkpoint_loads_is_no_error(tmp_path, text_file, monkeypatch):

@@ -2,7 +2,7 @@ import pytest
 
 import config
 from config import Config, as_toml, parse
-from model import RopeScaling
+from model import PRESETS, RopeScaling
 from support.running.config_rules import idle_settings, model_config, resolve
 
 
@@ -110,20 +110,20 @@ def test_every_field_of_a_model_can_be_set():
         "--schedule.power 2",
         "--schedule.tail cosine --schedule.name constant",
         "--optim.rho 0.1",
-        "--optim.momentum 0.5",
+        "--optim.momentum 0.5 --optim.name adamw",
         "--optim.betas 0.5,0.5 --optim.name torch.optim.SGD",
         "--lora.dropout 0.1",
         "--train.keep_every 101",
     ],
 )
 def test_a_setting_that_cannot_take_effect_gets_a_note(arguments):
-    (note,) = idle_settings(resolved(*arguments.split()), steps=100, has_validation=True)
+    (note,) = idle_settings(resolved(*arguments.split()), PRESETS["tiny"], steps=100, has_validation=True)
     assert note.startswith(arguments.split()[0].removeprefix("--"))
 
 
 @pytest.mark.parametrize("path", sorted(config.SHIPPED.glob("*.toml")), ids=lambda path: path.name)
 def test_no_shipped_config_has_an_idle_setting(path):
-    assert not idle_settings(resolved("--config", str(path)), steps=100_000, has_validation=True)
+    assert not idle_settings(resolved("--config", str(path)), PRESETS["tiny"], steps=100_000, has_validation=True)
 
 
 def test_a_list_that_is_typed_twice_is_noted(capsys):

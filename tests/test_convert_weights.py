@@ -164,7 +164,7 @@ def hostile_pickle(folder):
         (lambda f: (f / "config.json").write_text("{"), "config.json is not valid JSON"),
         (lambda f: edit_json(f / "config.json", model_type="gemma"), "'gemma' is not implemented"),
         (lambda f: edit_json(f / "config.json", rope_scaling={"type": "yarn"}), "'yarn' is not implemented"),
-        (lambda f: edit_json(f / "config.json", attention_bias=True), "attention_bias.*True.* is not implemented"),
+        (lambda f: edit_json(f / "config.json", mlp_bias=True), "mlp_bias.*True.* is not implemented"),
         (lambda f: edit_json(f / "config.json", hidden_size="64"), "hidden_size"),
         (lambda f: edit_json(f / "config.json", rope_scaling={"type": "linear", "factor": 0}), "cannot be right"),
         (change_tensors(lambda t: t["model.norm.weight"][5:6].fill_(torch.nan)), "norm.weight is not finite"),

@@ -16,7 +16,9 @@ import torch
 
 import config
 import train
+from model import PRESETS
 from support.running import checkpoint
+from support.running.config_rules import settle_rates
 
 from helpers import (
     FROM_INIT,
@@ -32,15 +34,12 @@ from helpers import (
     rows_of,
     run,
     save_model,
+    steps_in,
     weights_of,
     write_examples,
 )
 
 AUTO = {"optim.lr": None, "data.seq_len": None}
-
-
-def steps_in(out_dir):
-    return [checkpoint.step_of(folder) for folder in checkpoint.find_all(out_dir)]
 
 
 def before_step(monkeypatch, step, action):
@@ -63,12 +62,13 @@ def base(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("more", "rate"), [([], 2e-4), (["--lora.rank=0"], 2e-5), (["--lora.rank=0", "--model.init="], 1e-3)]
+    ("more", "rate"), [([], 2e-4), (["--lora.rank=0"], 2e-5), (["--lora.rank=0", "--model.init="], 1.2 / 128 * 2)]
 )
 def test_the_rate_follows_from_what_is_trained(more, rate):
     settings = config.parse(["--config=lora", *more])
     train.resolve(settings, 1)
-    assert settings.optim.lr == rate
+    settle_rates(settings, PRESETS["tiny"], tokens_per_step=1600, steps=100)
+    assert settings.optim.lr == pytest.approx(rate, rel=0.02)  # it is rounded to two digits
 
 
 def test_a_fine_tune_validates_at_step_0_as_the_base_scores(tmp_path, text_file, base):

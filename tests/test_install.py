@@ -23,6 +23,7 @@ assert sys.modules.pop("model").MINE and not modules.keys() & sys.modules.keys()
 
 
 def test_the_readmes_commands_run_as_they_are_written_but_shorter(tmp_path, monkeypatch, smollm):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")  # `smollm` has filled the hub's cache
     monkeypatch.chdir(tmp_path)
     (tmp_path / "configs").symlink_to(ROOT / "configs")
     (tmp_path / "my_files").mkdir()

@@ -28,7 +28,7 @@ def test_every_shipped_config_has_a_dry_run(path):
 
 
 def test_llama_3_70b_on_64_ranks_takes_16_bytes_a_weight():
-    sizes = dry_run("--data.train=x", "--model.preset=llama3-70b", "--train.dry_run_ranks=64")
+    sizes = dry_run("--data.train=x", "--model.preset=llama3-70b", "--train.dry_run_ranks=64", "--optim.name=adamw")
     share = 70_553_706_496 / 64 / 2**20
     assert [sizes[key] for key in ("weights", "gradients", "optimizer")] == pytest.approx(
         [4 * share, 4 * share, 8 * share], abs=1
@@ -81,6 +81,7 @@ def test_the_estimate_of_activations_is_what_a_block_keeps(extra, is_compiled):
 
 def test_the_dry_run_needs_no_data_and_gives_the_work_and_the_disk():
     arguments = "--model.preset=llama3-8b --data.seq_len=8192 --train.batch_size=128 --train.steps=1000"
+    arguments += " --optim.name=adamw"
     report = train.dry_run(
         config.parse([*arguments.split(), "--train.dry_run=true", "--train.dry_run_ranks=8", "--train.device=cuda"])
     )

@@ -8,7 +8,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from model import PRESETS, Llama, LlamaConfig, RopeScaling, init_weights
 
-from helpers import as_transformers, random_llama, set_up
+from helpers import UNIFORM, as_transformers, random_llama, set_up
 
 PUBLISHED = {
     "llama1-7b": 6_738_415_616, "llama2-7b": 6_738_415_616, "llama2-13b": 13_015_864_320,
@@ -67,7 +67,7 @@ def test_a_model_made_in_python_starts_near_the_loss_of_guessing(tied):
 
 
 def test_a_seed_gives_the_first_weights_of_a_run(text_file):
-    ready = set_up(text_file, {"train.seed": 5, "train.output_init": 0.1})
+    ready = set_up(text_file, UNIFORM | {"train.seed": 5, "train.output_init": 0.1})
     model = Llama(ready.model.config)
     init_weights(model, seed=5)
     torch.testing.assert_close(model.state_dict(), ready.model.state_dict(), atol=0, rtol=0)

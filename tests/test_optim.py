@@ -276,7 +276,7 @@ def test_ours_train_alike_on_1_and_2_ranks_and_their_state_moves_between_them(tm
 
 @pytest.mark.parametrize("name", ["Adafactor", "Adadelta", "SGD"])
 def test_a_named_class_gets_only_the_options_that_mean_the_same_to_it(text_file, name):
-    ready = set_up(text_file, {"optim.name": f"torch.optim.{name}"})
+    ready = set_up(text_file, {"optim.name": f"torch.optim.{name}", "optim.momentum": 0.95})
     train.ordinary_step(ready, train.get_batch(ready, 1))
     assert ready.optimizer.defaults.get("rho", 0.9) == 0.9 and ready.optimizer.defaults.get("momentum", 0.95) == 0.95
 
@@ -380,7 +380,7 @@ def test_an_outside_optimizer_is_refused_on_every_rank_if_shards_change_its_step
     assert sorted(line.partition(" cannot step")[0] for line in result.stdout.splitlines()) == sorted(2 * unsound)
 
 
-@pytest.mark.parametrize(("given", "expected"), [(None, (0.9, 0.95, 0.9999)), ("0.8,0.9,0.99", (0.8, 0.9, 0.99))])
+@pytest.mark.parametrize(("given", "expected"), [(None, (0.8, 0.98, 0.9999)), ("0.8,0.9,0.99", (0.8, 0.9, 0.99))])
 def test_ademamix_gets_three_betas(text_file, given, expected):
     oracle("bitsandbytes")
     ready = set_up(text_file, {"optim.name": "bitsandbytes.optim.AdEMAMix", "optim.betas": given})

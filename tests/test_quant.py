@@ -418,16 +418,16 @@ def test_one_compiled_token_is_computed_exactly(mode):
     torch.compiler.reset()
     with torch.no_grad():
         compiled = torch.compile(layer, backend="aot_eager", fullgraph=True)(x)
-        if mode == "int8":  # its eager kernel rounds to bf16, so compare with floats of the same values
-            quant.unconvert(layer)
         torch.testing.assert_close(compiled, layer(x))
 
 
-@pytest.mark.parametrize("count", [1, 3])
-def test_reading_codes_as_words_gives_the_exact_product(count):
-    codes = torch.arange(-128, 128, dtype=torch.int8).repeat(5)[torch.randperm(1280)].view(20, 64)
-    rows = torch.randint(-99, 100, (count, 64)).float()
-    assert torch.equal(quant._product_by_words(rows, codes), rows @ codes.float().T)
+def test_the_product_that_a_gpu_compiles_is_that_of_the_floats(monkeypatch):
+    layer, x = nn.Linear(64, 20).requires_grad_(False), torch.randn(3, 64)
+    convert(layer, "int8")
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False)
+    monkeypatch.setattr(torch.compiler, "is_compiling", lambda: True)
+    with torch.no_grad():
+        torch.testing.assert_close(layer(x), x @ layer.weight.dequantize().T + layer.bias)
 
 
 def test_compiled_code_is_not_reused_after_an_edit_to_quant(tmp_path, monkeypatch):

@@ -9,7 +9,6 @@ import pytest
 
 import config
 import train
-from support.running import checkpoint
 
 from helpers import (
     FROM_INIT,
@@ -23,12 +22,9 @@ from helpers import (
     rows_of,
     run,
     save_model,
+    steps_in,
     write_examples,
 )
-
-
-def steps_in(out_dir):
-    return [int(folder.name[5:]) for folder in checkpoint.find_all(out_dir)]
 
 
 def contents(folder):

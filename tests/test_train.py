@@ -18,6 +18,7 @@ import train
 from data import IGNORE
 
 from helpers import (
+    UNIFORM,
     as_transformers,
     assert_same_weights,
     cli,
@@ -48,7 +49,7 @@ def joined_gradients(data, counts):
 
 
 def test_training_matches_transformers_with_torchs_adamw(text_file):
-    ready = set_up(text_file, {"optim.clip": 0.5, "train.micro_batch_size": 3, "optim.eps": 1e-6})
+    ready = set_up(text_file, UNIFORM | {"optim.clip": 0.5, "train.micro_batch_size": 3, "optim.eps": 1e-6})
     theirs = as_transformers(ready.model)
     groups = [
         {"params": [p for p in theirs.parameters() if p.ndim == n], "weight_decay": 0.1 * (n - 1)} for n in (1, 2)
@@ -149,8 +150,9 @@ def test_without_a_cpp_compiler_a_run_is_eager_and_says_so(text_file, monkeypatc
     assert set_up(text_file, {"train.compile": True}).compiler.keywords["backend"] == "eager"
 
 
-def test_a_gpu_gets_examples_in_a_few_lengths_with_the_same_targets(text_file):
+def test_a_gpu_gets_examples_in_a_few_lengths_with_the_same_targets(text_file, monkeypatch):
     ready = set_up(text_file, {"data.seq_len": 1000})
+    monkeypatch.setattr(train, "has_examples", lambda _: True)
     ready.world.device = torch.device("meta")
     ready.plan.train = SimpleNamespace(batch=lambda rows: np.ones((2, 1, rows[0]), int))
     lengths = set()
