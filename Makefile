@@ -4,10 +4,13 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist worksteal
 
-.PHONY: train test test-all lint
+.PHONY: train pipeline test test-all lint
 
 train: .venv/.product
 	$(BIN)/python train.py --config configs/tiny.toml $(ARGS)
+
+pipeline: .venv/.product
+	PYTHON=$(BIN)/python bash pipeline/run.sh
 
 test: lint
 	$(PYTEST) $(ARGS)

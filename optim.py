@@ -323,7 +323,7 @@ class Muon(AdamW):
 
     def update_all(self, params: list[Any], group: Group) -> None:
         """A GPU is quicker with a tensor than Python is with a call, so each call here takes many tensors."""
-        is_plain = all(type(local(p)) in (Tensor, nn.Parameter) and p.dtype == torch.float32 for p in params)
+        is_plain = all(map(_is_plain, params))
         if group.get("kind", "hidden") != "hidden":
             return self._fused_adamw(params, group) if params and is_plain else super().update_all(params, group)
         by_shape: dict[torch.Size, list[Any]] = {}
@@ -363,8 +363,11 @@ class Muon(AdamW):
             state["steps"] += 1
         steps = torch.tensor([float(state["steps"]) for state in states]).to(params[0].device, non_blocking=True)
         tensors = [(p, p.grad, state["m"], state["v"]) for p, state in zip(params, states, strict=True)]
-        lists = [[*map(local, column)] for column in zip(*tensors, strict=True)]
-        options = {key: group[key] for key in ("lr", "eps", "weight_decay")} | {"amsgrad": False, "maximize": False}
+        lists: Any = [[*map(local, column)] for column in zip(*tensors, strict=True)]
+        options: Any = {key: group[key] for key in ("lr", "eps", "weight_decay")} | {
+            "amsgrad": False,
+            "maximize": False,
+        }
         torch._fused_adamw_(*lists, [], steps.unbind(), beta1=group["betas"][0], beta2=group["betas"][1], **options)
 
     def _state(self, p: Tensor, *names: str) -> State:
@@ -430,6 +433,11 @@ def round_to_bf16(x: Tensor, noise: Tensor) -> Tensor:
 
 def needs_rounding(p: Tensor) -> bool:
     return p.dtype == torch.bfloat16 or hasattr(local(p), "store")
+
+
+def _is_plain(p: Tensor) -> bool:
+    rows = local(p)
+    return type(rows) in (Tensor, nn.Parameter) and rows.dtype == torch.float32 and rows.is_contiguous()
 
 
 def _stored(p: Tensor) -> Any:
@@ -511,7 +519,7 @@ def zeros_like(p: Tensor, dtype: torch.dtype = torch.float32, columns: int = 0) 
     return sharded_like(p, torch.zeros(shape, dtype=dtype, device=p.device))
 
 
-def _layout(p: Any) -> tuple[int, int]:
+def _layout(p: Any) -> tuple[int, ...]:
     """How many copies of `p` there are, and how many ranks share each."""
     return (1, *p.device_mesh.shape)[-2:] if hasattr(p, "to_local") else (1, 1)
 
