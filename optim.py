@@ -37,10 +37,11 @@ def automatic_lr(optimizer: str, width: int, tokens_per_step: float, steps: int)
     """The peak rate of a new model's hidden matrices.
 
     Each output sums `width` updates that agree, so a wider model needs a smaller rate (arXiv 2203.03466). A larger
-    batch has less noise and bears a larger one, and a longer run has the time for a smaller one.
+    batch has less noise and bears a larger one, up to a point, and a longer run has the time for a smaller one.
     """
     scale = {"muon": 1.2, "sophia": 0.15}.get(optimizer, 0.45)  # the last is AdamW's
-    return float(f"{scale / width * (tokens_per_step / max(steps, 50)) ** 0.25:.2g}")
+    haste = min(32, tokens_per_step / max(steps, 50))
+    return float(f"{scale / width * haste**0.25:.2g}")
 
 
 def lr_factor(
@@ -362,13 +363,12 @@ class Muon(AdamW):
         for state in states:
             state["steps"] += 1
         steps = torch.tensor([float(state["steps"]) for state in states]).to(params[0].device, non_blocking=True)
-        tensors = [(p, p.grad, state["m"], state["v"]) for p, state in zip(params, states, strict=True)]
-        lists: Any = [[*map(local, column)] for column in zip(*tensors, strict=True)]
-        options: Any = {key: group[key] for key in ("lr", "eps", "weight_decay")} | {
-            "amsgrad": False,
-            "maximize": False,
-        }
-        torch._fused_adamw_(*lists, [], steps.unbind(), beta1=group["betas"][0], beta2=group["betas"][1], **options)
+        weights = [local(p) for p in params]
+        grads = [local(p.grad) for p in params]
+        m, v = ([local(state[name]) for state in states] for name in ("m", "v"))
+        options: Any = {key: group[key] for key in ("lr", "eps", "weight_decay")}
+        options |= {"beta1": group["betas"][0], "beta2": group["betas"][1], "amsgrad": False, "maximize": False}
+        torch._fused_adamw_(weights, grads, m, v, [], steps.unbind(), **options)
 
     def _state(self, p: Tensor, *names: str) -> State:
         state = self.state[p]

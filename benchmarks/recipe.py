@@ -150,11 +150,12 @@ def draw(curves: dict[str, Rows], results: dict[str, Result]) -> None:
     figure.savefig(ROOT / "docs" / "optimizers.png", dpi=90)
 
 
-# The automatic rate. It was fitted on code, at widths of 64 and 256, and none of these cases was among those.
+# The automatic rate. It was fitted on code, at widths of 64 and 256, and its cap was then set by the second case.
 
 CASES = [  # the shape, and the size of the BPE, or 0 for bytes
     (shape(dim=48, layers=2, heads=2, rows=4, length=64, steps=500), 0),
     (shape(dim=48, layers=1, heads=2, rows=256, length=64, steps=40), 0),
+    (shape(dim=80, layers=1, heads=2, rows=128, length=64, steps=50), 512),
     (shape(dim=96, layers=2, heads=3, rows=16, length=64, steps=100), 512),
     (
         shape(dim=512, layers=1, heads=8, rows=8, length=64, steps=50) | {"model.n_kv_heads": 1, "model.ffn_dim": 256},
@@ -165,14 +166,19 @@ CASES = [  # the shape, and the size of the BPE, or 0 for bytes
 
 def rates(text: str) -> None:
     lines = []
-    for number, (case, size) in enumerate(CASES):
+    for case, size in CASES:
         for name in ("adamw", "muon"):
             data = {"data.train": text, "data.tokenizer": bpe(text, size) if size else "bytes", "train.eval_rows": 128}
             settings = case | data | {"optim.name": name}
             lr = plan_of(settings)[0].optim.lr or 0
             losses = [
                 mean(
-                    run(f"{number} {name} {rate:.2g}", settings | {"optim.lr": rate}, s)[-1]["val_loss"] for s in SEEDS
+                    run(
+                        f"{case['model.dim']} {size} {case['train.steps']} {name} {rate:.2g}",
+                        settings | {"optim.lr": rate},
+                        s,
+                    )[-1]["val_loss"]
+                    for s in SEEDS
                 )
                 for rate in (lr / 3, lr, lr * 3)
             ]

@@ -19,7 +19,8 @@ def settings_of(folder):
 
 
 def test_the_automatic_rate_follows_its_formula():
-    assert automatic_lr("muon", 768, 524_288, 3250) == pytest.approx(1.2 / 768 * (524_288 / 3250) ** 0.25, rel=0.02)
+    assert automatic_lr("muon", 768, 65_536, 3250) == pytest.approx(1.2 / 768 * (65_536 / 3250) ** 0.25, rel=0.02)
+    assert automatic_lr("muon", 768, 524_288, 3250) == automatic_lr("muon", 768, 3200, 100) == 0.0037
     assert automatic_lr("adamw8bit", 45, 1600, 100) == automatic_lr("adamw", 45, 1600, 100) == 0.02
     assert automatic_lr("muon", 64, 1024, 1) == automatic_lr("muon", 64, 1024, 50)
 
