@@ -136,3 +136,11 @@ def test_out_never_replaces_a_file(tmp_path):
     path = write(tmp_path / "rows.jsonl", ROWS)
     assert "exists" in cli("evaluate.py", "unused", "--task", "choice", "--data", path, "--out", path).stderr
     assert results_in(path) == ROWS
+
+
+def test_an_index_that_pandas_wrote_as_a_float_is_an_index(tmp_path):
+    rows = [{"prompt": "2 + 2 =", "choices": ["3", "4"], "answer": 1.0}]
+    (question,) = read_questions(
+        [str(write(tmp_path / "rows.jsonl", rows))], Reading(("prompt", "answer")), True, False
+    )
+    assert question.answer == 1

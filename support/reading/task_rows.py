@@ -67,7 +67,7 @@ def _meanings(row: Row, key: str, choices: list[str]) -> dict[str, int]:
     names = {
         "text": [choice.strip() for choice in choices] * is_text,
         "letter": list(ascii_uppercase.lower() if text.islower() else ascii_uppercase)[: len(choices)],
-        "index": [str(i) for i in range(len(choices))],
+        "index": [str(float(i) if text.endswith(".0") else i) for i in range(len(choices))],  # pandas may write 1.0
     }
     if not any(text in spellings for spellings in names.values()):
         raise Mistake(f'"{key}" is {text!r:.40}, which is no choice, letter or index from 0 to {len(choices) - 1}')
