@@ -268,6 +268,8 @@ def read(run: Run, step: int, loss: Tensor, norm: Tensor) -> Row:
     if bad_steps:
         when = "shortly before" if math.isfinite(loss_value + grad_norm) else "at"
         raise FloatingPointError(f"the loss or its gradient is not finite {when} step {step}")
+    if step > 1 and grad_norm == 0 and loss_value > 0.01:  # a norm has turned huge values into zeros
+        raise FloatingPointError(f"the gradient is 0 at step {step}, as when a sum in the model is not finite")
     if step == 1:  # an edit can cut the gradient off, and the run would then end well and learn nothing
         idle = [name for name, p in run.model.named_parameters() if p.requires_grad and p.grad is None]
         if grad_norm == 0 or (idle and not run.in_backward):

@@ -122,6 +122,13 @@ def test_a_non_finite_step_leaves_the_weights_alone(text_file, where):
     torch.testing.assert_close(dict(ready.model.named_parameters()), before, atol=0, rtol=0)
 
 
+def test_a_model_whose_norms_overflow_to_zero_has_blown_up(text_file):
+    ready = set_up(text_file)
+    ready.model.embed_tokens.weight.data *= 1e25
+    with pytest.raises(FloatingPointError, match="the gradient is 0 at step 2"):
+        train.ordinary_step(ready, train.get_batch(ready, 2))
+
+
 def test_a_compiled_recomputed_run_matches_eager_and_resumes_in_eager(tmp_path, text_file):
     eager = run(tmp_path / "a", text_file)
     torch.compiler.reset()
