@@ -8,10 +8,8 @@ TEXT=${TEXT:-@stdlib}
 CHATS=${CHATS:-$OUT/data/train.jsonl}        # rows with a prompt and an answer, or in any layout of docs/data.md
 QUESTIONS=${QUESTIONS:-$OUT/data/test.jsonl} # other such rows, which nothing trains on
 
-score() { # the model's share of exactly right answers, kept in its folder
-  [ -s "$1/score.json" ] ||
-    $PYTHON evaluate.py "$1" --data "$QUESTIONS" --task answer --chat --max_new_tokens 32 --batch_size 50 >"$1/score.json"
-  cat "$1/score.json"
+score() { # the share of answers that are exactly right
+  $PYTHON evaluate.py "$1" --data "$QUESTIONS" --task answer --chat --max_new_tokens 32 --batch_size 50
 }
 
 echo "== 1. Questions, and a tokenizer with the markers of a chat"
