@@ -26,7 +26,6 @@ from tokenizer import ByteTokenizer, TextStream, Tokenizer
 
 PREFILL_CHUNK = 512  # a long prompt goes in by parts, which bounds the attention mask
 CACHE_AHEAD = 2048  # a cache has room for so many new tokens, or for as many as it starts with
-COMPILE_PAYS_FROM = 2048  # new tokens. On a CPU, compiling takes half a minute, and then saves 15 ms on each
 CHARACTERS_PER_TOKEN = 64  # far above the mean of any real text, so a prompt that is longer still is refused unread
 
 
@@ -203,6 +202,12 @@ def decoding_step(model: Model, cache: Any, compiler: Compiler | None) -> Iterat
         yield _graphed(step, cache) if compiler and isinstance(cache, KVCache) and cache.length.is_cuda else step
 
 
+def compiling_pays(model: Model, tokens: int) -> bool:
+    """On a CPU it takes half a minute, and then saves 10 ms a token, and 40 more for each billion weights."""
+    billions = sum(p.numel() for p in model.parameters()) / 1e9
+    return tokens * (0.01 + 0.04 * billions) > 30
+
+
 def _graphed(step: Callable[[Tensor], Tensor], cache: KVCache) -> Callable[[Tensor], Tensor]:
     """Record the whole step as a CUDA graph: launching its kernels one by one takes longer than running them."""
     graph = torch.cuda.CUDAGraph()
@@ -245,8 +250,8 @@ def main() -> None:
         tune_malloc()
         model, tokenizer = load_model(args.model, args.dtype, args.device, args.quant, args.base)
         device = next(model.parameters()).device
-        is_long = args.max_new_tokens >= COMPILE_PAYS_FROM and not args.prompts
-        compiles = {"true": True, "false": False, "auto": device.type == "cuda" or is_long}
+        pays = device.type == "cuda" or (not args.prompts and compiling_pays(model, args.max_new_tokens))
+        compiles = {"true": True, "false": False, "auto": pays}
         compiler = find_compiler(device, decoding=True) if compiles[args.compile] else None
         keys = "max_new_tokens", "temperature", "top_k", "top_p", "seed", "stop"
         ask = partial(generate, model, tokenizer, compiler=compiler, **{key: getattr(args, key) for key in keys})

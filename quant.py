@@ -439,9 +439,28 @@ def _infer(rows: Tensor, weight: Any) -> Tensor:
     """For a few tokens, where the time goes into reading the weights: read each code once, and make no float copy."""
     # For more, a float copy pays. And the kernels read whole vectors.
     is_suited = not torch.is_grad_enabled() and rows.shape[0] <= 32 and rows.shape[1] % 32 == 0
-    # Also when compiling: what the compiler writes for the product is three times as slow on one CPU or another.
+    is_compiling = torch.compiler.is_compiling() or type(rows) is not Tensor  # torch 2.11 shows only its stand-ins
+    if is_suited and is_compiling and (rows.shape[0] == 1 or not rows.is_cpu):
+        return _product_by_words(rows.float(), weight.codes) * weight.scale.T
     if is_suited and rows.is_cpu:  # this kernel takes rows and scales in bf16, which is far finer than the codes
         return torch._weight_int8pack_mm(rows.bfloat16().contiguous(), weight.codes, weight.scale.bfloat16().view(-1))
-    if is_suited and (torch.compiler.is_compiling() or type(rows) is not Tensor):  # torch 2.11 shows only its stand-ins
-        return (rows.float()[:, None] * weight.codes).sum(-1) * weight.scale.T  # which a GPU's compiler fuses
     return _Linear.apply(rows, weight)
+
+
+# The compiler's code stalls on the stack, at a third of the speed, if it loads integers with AVX2, or floats with
+# AVX-512 and then takes their bits for integers.
+WORD = torch.float32 if torch.backends.cpu.get_cpu_capability() == "AVX2" else torch.int32
+
+
+def _product_by_words(rows: Tensor, codes: Tensor) -> Tensor:
+    """rows @ codes.T, for the compiler. It is slow to widen bytes, so read them in fours, and shift each one out."""
+    lanes = rows.unflatten(1, (-1, 4)).permute(2, 0, 1).contiguous()  # lane i meets byte i of each word
+    # as_strided makes the compiler finish the lanes first, and not fuse what made them into every sum.
+    lanes = lanes.as_strided(lanes.shape, lanes.stride())
+    sums = []
+    for part in codes.view(WORD).chunk(4 if rows.is_cpu else 1):  # a core reads several streams faster than one
+        words = part.view(torch.int32)
+        # Shifting a byte to the top, and then down to the bottom, extends its sign.
+        a, b, c, d = (lanes[i, :, None] * ((words << (24 - 8 * i)) >> 24) for i in range(4))
+        sums.append((a + b + c + d).sum(-1))
+    return torch.cat(sums, -1)

@@ -10,8 +10,8 @@ import torch
 
 import generate as generate_module
 from convert_weights import load_model
-from generate import Answer, decode, generate, pick
-from model import Block, MegabyteConfig, build
+from generate import Answer, compiling_pays, decode, generate, pick
+from model import PRESETS, Block, Llama, MegabyteConfig, build
 from support.running.messages import Mistake, printable
 from support.running.session import read_prompts
 from tokenizer import load_tokenizer
@@ -278,3 +278,11 @@ def test_compiled_decoding_runs_a_changed_blocks_own_forward():
     model.layers[0].__class__ = Halved
     compiled = logits_while_decoding(model, [[1, 2]], 3, partial(torch.compile, backend="eager"))
     torch.testing.assert_close(compiled, logits_while_decoding(model, [[1, 2]], 3))
+
+
+@pytest.mark.parametrize(("preset", "eager", "compiled"), [("smollm2-135m", 1024, 4096), ("llama3.2-1b", 256, 1024)])
+def test_a_cpu_compiles_only_for_enough_tokens(preset, eager, compiled):
+    with torch.device("meta"):
+        model = Llama(PRESETS[preset])
+    assert not compiling_pays(model, eager)
+    assert compiling_pays(model, compiled)

@@ -418,13 +418,18 @@ def test_one_compiled_token_is_computed_exactly(mode):
     torch.compiler.reset()
     with torch.no_grad():
         compiled = torch.compile(layer, backend="aot_eager", fullgraph=True)(x)
+        quant.unconvert(layer)  # eager int8 would round its inputs to bf16
         torch.testing.assert_close(compiled, layer(x))
 
 
-def test_the_product_that_a_gpu_compiles_is_that_of_the_floats(monkeypatch):
-    layer, x = nn.Linear(64, 20).requires_grad_(False), torch.randn(3, 64)
+@pytest.mark.parametrize("word", [torch.int32, torch.float32])
+@pytest.mark.parametrize(("is_cpu", "rows"), [(True, 1), (False, 3)])
+def test_the_product_for_the_compiler_is_that_of_the_floats(monkeypatch, word, is_cpu, rows):
+    layer, x = nn.Linear(64, 22).requires_grad_(False), torch.randn(rows, 64)
     convert(layer, "int8")
-    monkeypatch.setattr(torch.Tensor, "is_cpu", False)
+    layer.weight.codes[0, :4] = torch.tensor([1, 0, -127, 127])  # as a float, a signalling NaN
+    monkeypatch.setattr(quant, "WORD", word)
+    monkeypatch.setattr(torch.Tensor, "is_cpu", is_cpu)
     monkeypatch.setattr(torch.compiler, "is_compiling", lambda: True)
     with torch.no_grad():
         torch.testing.assert_close(layer(x), x @ layer.weight.dequantize().T + layer.bias)
