@@ -404,7 +404,7 @@ def int_matmul(a: Tensor, b: Tensor, kernel: str, top: int = 127) -> Tensor:
     if kernel == "reference" or rows < least or inner < least or columns < least:  # min() would cause recompiles
         return (a.cpu().double() @ b.cpu().double()).to(a.device, torch.int32)  # doubles hold these sums exactly
     if kernel == "onednn":
-        return torch.ops.flatllama.onednn_mm(a, b, top)
+        return torch.ops.flatllama.onednn_mm(a, b.T, top)
     if a.is_cpu:
         return torch._int_mm(a, b)
     # Tensor cores want over 16 rows, and widths in eights.
@@ -421,18 +421,18 @@ def _cublas_mm(a: Tensor, b_columns: Tensor) -> Tensor:
     return torch._int_mm(a.contiguous(), b_columns.contiguous().T)  # cuBLAS wants a stored by rows, and b by columns
 
 
-@torch.library.custom_op("flatllama::onednn_mm", mutates_args=())
-def _onednn_mm(a: Tensor, b: Tensor, top: int) -> Tensor:
+@torch.library.custom_op("flatllama::onednn_mm", mutates_args=(), tags=[torch.Tag.needs_contiguous_strides])
+def _onednn_mm(a: Tensor, b_columns: Tensor, top: int) -> Tensor:
     """oneDNN wants its first operand unsigned, so shift it, and declare the shift as its zero point."""
     unsigned = a.contiguous().view(torch.uint8) + (top + 1)
-    packed = torch.ops.onednn.qlinear_prepack(b.T.contiguous(), None)
-    unscaled = torch.ones(b.shape[1]), torch.zeros(b.shape[1], dtype=torch.long)  # b's scales and zero points
+    packed = torch.ops.onednn.qlinear_prepack(b_columns.contiguous(), None)
+    unscaled = torch.ones(len(b_columns)), torch.zeros(len(b_columns), dtype=torch.long)  # b's scales and zero points
     plain_fp32: Any = None, 1.0, 0, torch.float32, "none", [], ""  # no bias, no rescaling and no activation
     return torch.ops.onednn.qlinear_pointwise(unsigned, 1.0, top + 1, packed, *unscaled, *plain_fp32)
 
 
 _cublas_mm.register_fake(lambda a, b_columns: a.new_empty((a.shape[0], b_columns.shape[0]), dtype=torch.int32))
-_onednn_mm.register_fake(lambda a, b, top: a.new_empty((a.shape[0], b.shape[1]), dtype=torch.float32))
+_onednn_mm.register_fake(lambda a, b_columns, top: a.new_empty((a.shape[0], b_columns.shape[0]), dtype=torch.float32))
 
 
 def _infer(rows: Tensor, weight: Any) -> Tensor:
