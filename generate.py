@@ -255,7 +255,8 @@ def main() -> None:
         compiler = find_compiler(device, decoding=True) if compiles[args.compile] else None
         keys = "max_new_tokens", "temperature", "top_k", "top_p", "seed", "stop"
         ask = partial(generate, model, tokenizer, compiler=compiler, **{key: getattr(args, key) for key in keys})
-        run_session(args, ask, stdin_limit=CHARACTERS_PER_TOKEN * model.config.max_seq_len)
+        with torch.inference_mode(compiler is None):  # each small operation then skips some of autograd's bookkeeping
+            run_session(args, ask, stdin_limit=CHARACTERS_PER_TOKEN * model.config.max_seq_len)
 
 
 if __name__ == "__main__":

@@ -64,7 +64,8 @@ def ours(name: str, dtype: str, compiled: bool, prompt: list[int] = PROMPT, coun
 
     def work() -> int:
         answer = Answer(tokenizer, "", list(prompt), count, None, 0, None)
-        decode(model, [answer], lambda logits, _: logits.argmax(-1), compiler)
+        with torch.inference_mode(compiler is None):  # as generate.py's command does
+            decode(model, [answer], lambda logits, _: logits.argmax(-1), compiler)
         return len(answer.ids) - len(prompt)
 
     return work
