@@ -7,7 +7,8 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist work
 .PHONY: train pipeline test test-all lint
 
 train: .venv/.product
-	$(BIN)/python train.py --config configs/tiny.toml $(ARGS)
+	test -e runs/bpe || $(BIN)/python tokenizer.py train @stdlib --vocab_size 1024 --out runs/bpe
+	$(BIN)/python train.py --config configs/tiny.toml --data.tokenizer runs/bpe $(ARGS)
 
 pipeline: .venv/.product
 	PYTHON=$(BIN)/python bash pipeline/run.sh
