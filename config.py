@@ -157,7 +157,7 @@ class OptimSettings:
 @dataclass
 class ScheduleSettings:
     name: str = key("wsd", "wsd is warm-up, stable, decay", ("constant", "cosine", "polynomial", "wsd"))
-    warmup: int | float = key(0.05, "steps, or a fraction of the run such as 0.05")
+    warmup: int | float | None = key(None, "steps, or a fraction of the run; 0.05, or more in a short run without muon")
     final_lr: float = key(0.0, "the rate that the decay ends at")
     decay: int | float = key(0.5, "for wsd: the length of the decay, in steps or as a fraction")
     tail: str = key("linear", "for wsd: the shape of the decay", ("linear", "cosine"))

@@ -44,6 +44,12 @@ def automatic_lr(optimizer: str, width: int, tokens_per_step: float, steps: int)
     return float(f"{scale / width * haste**0.25:.2g}")
 
 
+def automatic_warmup(optimizer: str, steps: int) -> float:
+    """5% of the run. Without Muon, a model of several layers ends far worse unless it gets about 200 steps."""
+    needed = 0 if optimizer == "muon" else min(200, round(0.4 * steps))
+    return needed if needed > 0.05 * steps else 0.05
+
+
 def lr_factor(
     name: str,
     step: int,

@@ -166,7 +166,7 @@ def set_lr(run: Run, step: int) -> float:
     optim = run.config.optim
     peak = optim.lr or 0.0
     final = schedule.final_lr / peak if peak else 0.0
-    shape = schedule.warmup, final, schedule.decay, schedule.tail, schedule.power
+    shape = schedule.warmup or 0, final, schedule.decay, schedule.tail, schedule.power
     factor = lr_factor(schedule.name, step - 1, run.plan.steps, *shape)
     own_peaks: dict[str, Any] = {"embedding": optim.embedding_lr, "head": optim.head_lr}  # see model.recipe
     for group in run.optimizer.param_groups:

@@ -155,6 +155,7 @@ def draw(curves: dict[str, Rows], results: dict[str, Result]) -> None:
 CASES = [  # the shape, and the size of the BPE, or 0 for bytes
     (shape(dim=48, layers=2, heads=2, rows=4, length=64, steps=500), 0),
     (shape(dim=48, layers=1, heads=2, rows=256, length=64, steps=40), 0),
+    (shape(dim=64, layers=5, heads=2, rows=8, length=128, steps=200), 512),
     (shape(dim=80, layers=1, heads=2, rows=128, length=64, steps=50), 512),
     (shape(dim=96, layers=2, heads=3, rows=16, length=64, steps=100), 512),
     (

@@ -7,7 +7,7 @@ import torch
 
 import config
 import train
-from optim import automatic_lr
+from optim import automatic_lr, automatic_warmup
 
 from helpers import FROM_INIT, column, flags, rows_of, run, set_up
 
@@ -23,6 +23,16 @@ def test_the_automatic_rate_follows_its_formula():
     assert automatic_lr("muon", 768, 524_288, 3250) == automatic_lr("muon", 768, 3200, 100) == 0.0037
     assert automatic_lr("adamw8bit", 45, 1600, 100) == automatic_lr("adamw", 45, 1600, 100) == 0.02
     assert automatic_lr("muon", 64, 1024, 1) == automatic_lr("muon", 64, 1024, 50)
+
+
+def test_a_short_run_warms_up_for_longer_without_muon(tmp_path, text_file):
+    assert [automatic_warmup("adamw", steps) for steps in (100, 1000, 10_000)] == [40, 200, 0.05]
+    assert automatic_warmup("muon", 100) == 0.05
+    settings = DEFAULTS | {"optim.name": "adamw", "schedule.warmup": None, "train.steps": 10}
+    run(tmp_path / "a", text_file, settings, stop_after=1)
+    run(tmp_path / "a", text_file, settings | {"train.steps": 999}, stop_after=2)
+    run(tmp_path / "b", text_file, settings | {"train.recipe": "uniform"}, stop_after=1)
+    assert [settings_of(tmp_path / name)["schedule"]["warmup"] for name in "ab"] == [4, 0.05]
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import torch
 
 from config import OPTIMIZERS, PROJECTIONS, ROPE_PREFIX, Config
 from model import PRESETS, LlamaConfig, ModelConfig, RopeScaling, recipe
-from optim import automatic_lr, build_optimizer, in_steps, optimizer_class, parameter_groups, takes
+from optim import automatic_lr, automatic_warmup, build_optimizer, in_steps, optimizer_class, parameter_groups, takes
 from quant import MATMULS
 from support.running.messages import Mistake, as_mistake
 
@@ -67,6 +67,8 @@ def settle_rates(config: Config, shape: ModelConfig, tokens_per_step: float, ste
     if optim.lr is None:
         by_kind = automatic_lr(optim.name or "", shape.dim * shape.patch_size, tokens_per_step, steps)
         optim.lr = by_kind if config.train.recipe == "by_kind" else 1e-3
+    if config.schedule.warmup is None:
+        config.schedule.warmup = automatic_warmup(optim.name or "", steps) if config.train.recipe == "by_kind" else 0.05
     kinds = recipe(config.train.recipe or "", shape.dim, shape.tie_embeddings)
     if optim.embedding_lr is None and not config.has_lora:
         optim.embedding_lr = optim.lr * kinds["embedding"].rate
@@ -167,7 +169,7 @@ def idle_settings(config: Config, shape: ModelConfig, steps: int, has_validation
     given = config.flat()
     usual = Config().flat() | {f"optim.{name}": value for name, value in _usual_options(config).items()}
     notes = [f"{key} has no effect in this run" for key in idle if given[key] not in (usual[key], None)]
-    warmup = in_steps(schedule.warmup, steps)
+    warmup = in_steps(schedule.warmup or 0, steps)
     if warmup > steps or (warmup == steps and schedule.name != "constant"):
         notes.append(f"schedule.warmup is {warmup} steps and the run has {steps}, so the warm-up is all that happens")
     elif schedule.name == "wsd" and schedule.decay > max(1, steps - warmup):

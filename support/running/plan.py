@@ -119,7 +119,7 @@ def make_plan(config: Config, stored: dict[str, Any] | None = None) -> Plan:
     prompt = _sample_prompt(config, tokenizer, shape, has_examples(train))
     settle_rates(config, shape, tokens_per_step, steps)
     schedule = config.schedule
-    decay_start = stable_until(steps, schedule.warmup, schedule.decay) if schedule.name == "wsd" else None
+    decay_start = stable_until(steps, schedule.warmup or 0, schedule.decay) if schedule.name == "wsd" else None
     return Plan(tokenizer, shape, train, val, steps, tokens_per_step, prompt, initial, adapter, decay_start)
 
 

@@ -306,6 +306,7 @@ def _recall(config: Config, info: Info, is_branch: bool) -> None:
     now = config.flat()
     same = {key for key in now if stored.get(key) == now[key]}
     keys = ["train.recipe", "model.attention_bias", "optim.name", "optim.lr", "optim.betas", "optim.momentum"]
+    keys += ["schedule.warmup"]
     if not is_branch or same >= {"data.train", "data.val"}:
         keys += ["data.seq_len", "data.val_fraction", "data.hold_out", "data.allow_lossy_tokenizer"]
     if config.privacy.is_on:
