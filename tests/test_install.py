@@ -28,21 +28,21 @@ def test_the_readmes_commands_run_as_they_are_written_but_shorter(tmp_path, monk
     (tmp_path / "configs").symlink_to(ROOT / "configs")
     (tmp_path / "my_files").mkdir()
     (tmp_path / "my_files/a.txt").write_text(SAMPLE_TEXT, encoding="utf-8")
-    first = re.search(r"/(python train\.py .*) \$", (ROOT / "Makefile").read_text())[1]
+    first = re.findall(r"/(python (?:tokenizer|train)\.py [^$\n]*)", (ROOT / "Makefile").read_text())
     lines = re.findall(r"^(?:python|torchrun) .*", (ROOT / "README.md").read_text(encoding="utf-8"), re.MULTILINE)
     shorter = {
         "train.py": "--train.steps 1 --train.batch_size 2 --train.eval_rows 1 --train.sample_tokens 1".split(),  # noqa: SIM905
         "generate.py": ["--max_new_tokens", 7, "--temperature", 0],
     }
     outputs = []
-    for line in [first, *lines]:
+    for line in [*first, *lines]:
         program, *words = shlex.split(line, comments=True)
         ranks, (script, *arguments) = (int(words[1]), words[2:]) if program == "torchrun" else (1, words)
         result = cli(script, *arguments, *shorter.get(script, []), ranks=ranks)
         assert result.returncode == 0, f"{line}\n{result.stderr}"
         outputs.append(result.stdout)
     assert "The capital of France is Paris.\n" in outputs and (tmp_path / "loss.png").exists()
-    assert sorted(os.listdir(tmp_path / "runs")) == ["lora", "sharded", "tiny", "tiny-my_files"]
+    assert sorted(os.listdir(tmp_path / "runs")) == ["bpe", "lora", "sharded", "tiny", "tiny-my_files"]
 
 
 def test_the_wheel_and_requirements_txt_ask_for_the_same_packages():
