@@ -18,6 +18,7 @@ from torch import Tensor
 
 from convert_weights import load_model
 from model import KVCache, Model, blocks_of
+from quant import Weight
 from support.formats.model_mark import check_cache
 from support.running.hardware import Compiler, find_compiler, tune_malloc
 from support.running.messages import Mistake, as_mistake, clear_errors
@@ -205,7 +206,11 @@ def decoding_step(model: Model, cache: Any, compiler: Compiler | None) -> Iterat
 def compiling_pays(model: Model, tokens: int) -> bool:
     """On a CPU it takes half a minute, and then saves 10 ms a token, and 40 more for each billion weights."""
     billions = sum(p.numel() for p in model.parameters()) / 1e9
-    return tokens * (0.01 + 0.04 * billions) > 30
+    saved = 0.01 + 0.04 * billions
+    if model.compute_dtype == torch.bfloat16:  # where that is fast, so are torch's own kernels: only int8 still gains
+        is_quantized = any(isinstance(p, Weight) for p in model.parameters())
+        saved = saved / 4 if is_quantized else 0
+    return tokens * saved > 30
 
 
 def _graphed(step: Callable[[Tensor], Tensor], cache: KVCache) -> Callable[[Tensor], Tensor]:

@@ -12,6 +12,7 @@ import generate as generate_module
 from convert_weights import load_model
 from generate import Answer, compiling_pays, decode, generate, pick
 from model import PRESETS, Block, Llama, MegabyteConfig, build
+from support.formats.model_folders import skeleton
 from support.running.messages import Mistake, printable
 from support.running.session import read_prompts
 from tokenizer import load_tokenizer
@@ -286,3 +287,10 @@ def test_a_cpu_compiles_only_for_enough_tokens(preset, eager, compiled):
         model = Llama(PRESETS[preset])
     assert not compiling_pays(model, eager)
     assert compiling_pays(model, compiled)
+
+
+def test_a_cpu_with_fast_bf16_compiles_only_int8():
+    floats, int8 = (skeleton(PRESETS["llama3.2-1b"], torch.bfloat16, torch.bfloat16, mode) for mode in ("none", "int8"))
+    assert not compiling_pays(floats, 100_000)
+    assert not compiling_pays(int8, 1024)
+    assert compiling_pays(int8, 4096)
