@@ -40,9 +40,7 @@ EVERY_RUN: Settings = {
     "train.eval_every": 0,
 }
 BOTTOM: Settings = {"model.dim": 128, "model.n_layers": 4, "model.n_heads": 2, "train.steps": 500}
-
-
-TOP: Settings = {"model.depth": 5, "train.tokens_per_parameter": 0.25}  # eleven times the FLOPs of BOTTOM
+TOP: Settings = {"model.depth": 5, "train.batch_size": 16, "train.steps": 500}  # ten times the FLOPs of BOTTOM
 
 
 def text(name: str) -> Settings:
