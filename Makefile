@@ -31,7 +31,7 @@ lint: .venv/.dev
 	$(INSTALL) --requirement requirements.txt
 	touch $@
 
-# The last three are wanted only for the real tokenizers and chat templates inside them.
+# The first two are wanted only for the real tokenizers inside them. What trl needs is in requirements-dev.txt.
 .venv/.dev: .venv/.product requirements-dev.txt
 	$(INSTALL) --requirement requirements-dev.txt
 	$(INSTALL) --no-deps llama-models mistral-common trl

@@ -283,8 +283,11 @@ TOO_DEEP = rf"(?m)(?:^|[\[{{,])(?:[ \t]*+{KEY_PART}[ \t]*+\.){{32}}"
 IN_WORDS = {"list": "a list", "bool": "true or false", "float": "a number", "int": "a whole number", "str": "one text"}
 
 
-def parse(arguments: list[str]) -> Config:
-    """The defaults, changed by the file after --config, changed by each --section.key VALUE."""
+def parse(arguments: list[str], unnamed: str = "run") -> Config:
+    """The defaults, changed by the file after --config, changed by each --section.key VALUE.
+
+    Without a file, the run's folder is named after `unnamed`.
+    """
     file, typed = _read_flags(arguments)
     in_file = _read_file(file) if file else {}
     if "model.init" in typed and typed["model.init"] != in_file.get("model.init"):
@@ -296,13 +299,13 @@ def parse(arguments: list[str]) -> Config:
             in_file = {name: value for name, value in in_file.items() if name not in rivals}
     settings = in_file | typed
     if not settings.get("train.out_dir"):
-        settings["train.out_dir"] = _default_folder(file, typed.get("data.train", []))
+        settings["train.out_dir"] = _default_folder(file or unnamed, typed.get("data.train", []))
     return Config().replace(settings)
 
 
 def _default_folder(file: str, typed_sources: list[str]) -> str:
     """runs/tiny for --config tiny, and runs/tiny-plays with --data.train plays.txt."""
-    name = Path(file).name.removesuffix(".toml") or "run"
+    name = Path(file).name.removesuffix(".toml")
     if typed_sources:
         stem = Path(typed_sources[0]).name.split(".")[0]
         name = f"{name}-" + re.sub(r"[^\w-]+", "", stem)

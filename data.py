@@ -172,6 +172,12 @@ def _round_hashes(key: str, half_range: int) -> np.ndarray:
     return hashes
 
 
+def evenly_spaced(data: Data, limit: int) -> list[int]:
+    """The rows to validate on: at most `limit`, or with 0 all of them."""
+    count = min(limit or len(data), len(data))
+    return [i * len(data) // count for i in range(count)]
+
+
 def micro_batches(rows: Sequence[int], micro_batch_size: int, rank: int, world_size: int) -> list[list[int | None]]:
     """One rank's share of a step's rows, as micro-batches for gradient accumulation. A size of 0 makes just one.
 
@@ -189,6 +195,14 @@ def micro_batches(rows: Sequence[int], micro_batch_size: int, rank: int, world_s
 # Fine-tuning: examples.
 
 MIN_LENGTH = 2  # of a row in a batch, since torch.compile would compile a length of 1 apart
+NO_EXAMPLE = np.empty((2, 0))  # for a row of padding
+
+
+def batch_of(examples: Sequence[np.ndarray]) -> Batch:
+    """From each example's (2, length) ids and labels to inputs and targets, as long as the longest."""
+    inputs = [ids[:-1] for ids, _ in examples]
+    targets = [labels[1:] for _, labels in examples]
+    return _padded(inputs, targets, MIN_LENGTH)
 
 
 @dataclass(frozen=True, eq=False)
@@ -210,11 +224,7 @@ class Examples:
         return self.tokens[start:end].reshape(2, -1)
 
     def batch(self, rows: Rows) -> Batch:
-        """Inputs and targets, as long as the longest of these rows."""
-        examples = [np.empty((2, 0)) if row is None else self[row] for row in rows]
-        inputs = [ids[:-1] for ids, _ in examples]
-        targets = [labels[1:] for _, labels in examples]
-        return _padded(inputs, targets, MIN_LENGTH)
+        return batch_of([NO_EXAMPLE if row is None else self[row] for row in rows])
 
     @cached_property
     def token_count(self) -> int:
@@ -296,16 +306,16 @@ class Mixture:
         raise IndexError(f"the mixture has only {len(self)} rows")
 
     def batch(self, rows: Rows) -> Batch:
-        inputs = []
-        targets = []
+        inputs: list[np.ndarray] = []
+        targets: list[np.ndarray] = []
         for row in rows:
             if row is None:
                 single = parts_of(self)[0].batch([None])
             else:
                 source, source_row = self._locate(row)
                 single = source.batch([source_row])
-            inputs.append(single.inputs[0])
-            targets.append(single.targets[0])
+            inputs.extend(single.inputs)
+            targets.extend(single.targets)
         return _padded(inputs, targets, min_length=1)
 
     def count(self, rows: Sequence[int]) -> Counts:

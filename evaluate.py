@@ -13,20 +13,19 @@ import math
 import os
 import re
 from argparse import Namespace
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import zip_longest
 from typing import NamedTuple
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from tqdm import tqdm
 
 from convert_weights import load_model
-from data import IGNORE, Data, Examples, Mixture, has_examples, micro_batches, pad_to_bucket
+from data import IGNORE, Data, Examples, Mixture, evenly_spaced, has_examples, micro_batches, pad_to_bucket
 from generate import complete_streams, make_sampler, prefill
-from loss import summed_cross_entropy
+from loss import summed_cross_entropy, token_log_probs
 from model import Model
 from support.formats.fingerprint import check_cache
 from support.reading.answers import NUMBER_PATTERN, are_worked_solutions, compared_part, paragraph_break
@@ -47,7 +46,6 @@ from tokenizer import Tokenizer
 
 BATCH_TOKENS = 4096  # the default batch, for the loss and for choices
 BATCH_ANSWERS = 8
-LOGIT_ROWS = 256  # a choice's logits are made for this many tokens at a time
 TEXT_WINDOW = 2048  # the default window of text, if the model's context is longer
 SPARE_TOKENS = 256  # a completion may have this many, and twice as many as the longest right answer
 THINKING_TOKENS = 4096  # and this many more if it thinks first
@@ -74,8 +72,7 @@ def sum_losses(
     model: Model, tokenizer: Tokenizer, data: Data, batch_size: int, limit: int, world: World | None
 ) -> LossSums:
     world = world or World(next(model.parameters()).device, rank=0, size=1)
-    count = min(limit or len(data), len(data))
-    rows = [i * len(data) // count for i in range(count)]
+    rows = evenly_spaced(data, limit)
     losses = []
     text_bytes = 0
     for batch in tqdm(micro_batches(rows, batch_size, world.rank, world.size), leave=False, delay=2, disable=None):
@@ -185,11 +182,8 @@ def choices_without_cache(model: Model, rows: list[ChoiceIds]) -> list[list[floa
 
 def sum_log_probabilities(model: Model, hidden: Tensor, targets: Tensor) -> Tensor:
     """Each row's Σ log p(target), from the (batch, time, dim) states that predict the (batch, time) targets."""
-    losses = []
-    for states, labels in zip(hidden.flatten(0, 1).split(LOGIT_ROWS), targets.flatten().split(LOGIT_ROWS), strict=True):
-        logits = model.logits(states, model.head_weight)
-        losses.append(F.cross_entropy(logits.float(), labels, ignore_index=IGNORE, reduction="none"))
-    return -torch.cat(losses).view_as(targets).sum(dim=1)
+    log_probs = token_log_probs(hidden.flatten(0, 1), model.head_weight, targets.flatten(), model.logits)
+    return log_probs.view_as(targets).sum(dim=1)
 
 
 def choice_batches(model: Model, rows: list[ChoiceIds], batch_size: int) -> list[list[int]]:
@@ -257,7 +251,26 @@ def answer(
                 yield completion_fields(stream) | {"accuracy": is_right, "cut_off": not stream.has_stopped}
 
 
-def check_answerable(question: Question, pattern: str | None, stops: list[str]) -> None:
+def checked_pattern(questions: list[Question], pattern: str | None, stops: Sequence[str] = ()) -> str | None:
+    """How to compare these questions' answers, if `pattern` is what the user has given."""
+    check_is_regex(pattern)
+    if not pattern and are_worked_solutions([question.answer for question in questions]):
+        say("note: each answer ends in #### and a number, so the last numbers are compared")
+        pattern = NUMBER_PATTERN
+    for question in questions:
+        with as_user_error(question.where):
+            check_answerable(question, pattern, stops)
+    return pattern
+
+
+def check_is_regex(pattern: str | None) -> None:
+    try:
+        re.compile(pattern or "")
+    except re.error as error:
+        raise UserError(f"--pattern is no regular expression: {error}") from None
+
+
+def check_answerable(question: Question, pattern: str | None, stops: Sequence[str]) -> None:
     """No row may be lost by the flags alone."""
     if compared_part(question.answer, pattern) is None:
         raise UserError("the answer holds no number, which --pattern number would compare")
@@ -279,14 +292,10 @@ def score_task(model: Model, tokenizer: Tokenizer, questions: list[Question], ar
                 rows.append(checked_choice_ids(tokenizer, question.prompt, question.choices, max_seq_len))
         work = choose(model, questions, rows, args.batch_size)
     else:
-        pattern = args.pattern
-        if not pattern and are_worked_solutions([question.answer for question in questions]):
-            say("note: each answer ends in #### and a number, so the last numbers are compared")
-            pattern = NUMBER_PATTERN
+        pattern = checked_pattern(questions, args.pattern, args.stop)
         for question in questions:
             with as_user_error(question.where):
                 checked_prompt_ids(tokenizer, question.prompt, max_seq_len)
-                check_answerable(question, pattern, args.stop)
         work = answer(model, tokenizer, questions, pattern, args)
     results = record_results(questions, work, args.out)
     explain(questions, results)
@@ -357,10 +366,7 @@ def check_args(args: Namespace) -> None:
         raise UserError("--batch_size and --max_new_tokens are at least 1")
     if args.out and os.path.isfile(args.out):
         raise UserError(f"{args.out} exists; remove it, or choose another --out")
-    try:
-        re.compile(args.pattern or "")
-    except re.error as error:
-        raise UserError(f"--pattern is no regular expression: {error}") from None
+    check_is_regex(args.pattern)
 
 
 def open_model(args: Namespace) -> tuple[Model, Tokenizer]:

@@ -86,6 +86,18 @@ def summed_loss(
     return SumWithoutRecomputing.apply(chunk_loss, hidden, weight, head, targets)
 
 
+def token_log_probs(hidden: Tensor, weight: Tensor, targets: Tensor, logits_of: LogitsOf = F.linear) -> Tensor:
+    """(tokens,): log p(target), or 0 for IGNORE. As sum_over_chunks, for a loss that is no plain sum over tokens."""
+
+    def of_chunk(chunk: Tensor, chunk_targets: Tensor) -> Tensor:
+        logits = logits_of(chunk, weight).float()
+        return -F.cross_entropy(logits, chunk_targets, ignore_index=IGNORE, reduction="none")
+
+    size = chunk_size(weight)
+    chunks = zip(hidden.split(size), targets.split(size), strict=True)
+    return torch.cat([checkpoint(of_chunk, *chunk, use_reentrant=False) for chunk in chunks])
+
+
 # What follows saves time. No change to the loss or to the logits needs to touch it.
 
 

@@ -34,7 +34,7 @@ from config import Config, parse
 from data import IGNORE, has_examples, micro_batches, pad_to_bucket, step_rows, unpadded
 from evaluate import evaluate, validation_scores
 from generate import generate
-from loss import cross_entropy, objective, summed_loss
+from loss import cross_entropy, objective, summed_loss, token_log_probs
 from model import Model, ModelConfig, Packing, blocks_of
 from optim import InBackward, Sophia, build_optimizer, local, lr_factor, parameter_groups, step_in_backward
 from privacy import PrivateGradient
@@ -43,6 +43,7 @@ from support.running import compiling, diagnostics, hardware, memory, memory_adv
 from support.running.coordination import World
 from support.running.dry_run import dry_run
 from support.running.messages import UserError, as_user_error, clear_errors, say
+from support.running.method import MethodSettings
 from support.running.monitor import Metrics, Monitor, is_due, require_gradients
 from support.running.plan import Plan
 from support.running.private_folder import PrivateRunFolder
@@ -83,11 +84,28 @@ def train_step(run: Run, step: int) -> Metrics:
     return {"loss": run.world.mean(total_loss), "grad_norm": grad_norm, "tokens": batch.token_count}
 
 
-def train(user_config: Config, step_fn: StepFunction = train_step) -> Path:
-    """Train, or resume. Returns the finished model's folder, or the checkpoint's if train.max_minutes ran out.
+class Method(MethodSettings):
+    """A way to train. This one predicts the next token. DPO and GRPO, in examples/, are subclasses."""
 
-    Another way to train can bring its own `step_fn`, and gets all the rest as it is.
-    """
+    def start(self, run: Run) -> None:
+        """Before the first step, and before a resume loads its checkpoint."""
+
+    def step(self, run: Run, step: int) -> Metrics:
+        return train_step(run, step)
+
+    def validate(self, run: Run) -> dict[str, float]:
+        """Scores on run.plan.val. The lowest "val_loss" marks the best checkpoint."""
+        batch_size = run.config.rows_at_once(run.world.size)
+        limit = run.config.train.eval_rows
+        with eval_mode(run):
+            return validation_scores(run.model, run.plan.tokenizer, run.plan.val, batch_size, limit, run.world)
+
+
+def train(user_config: Config, method: Method | None = None) -> Path:
+    """Train, or resume. Returns the finished model's folder, or the checkpoint's if train.max_minutes ran out."""
+    if method and user_config.privacy.is_on:
+        raise UserError("privacy needs its own step, and cannot be combined with another way to train; turn it off")
+    method = method or Method()
     device = hardware.choose_device(user_config.train.device, "--train.device")
     folder = PrivateRunFolder(user_config) if user_config.privacy.is_on else RunFolder(user_config)
     with (
@@ -96,13 +114,14 @@ def train(user_config: Config, step_fn: StepFunction = train_step) -> Path:
         folder,
     ):
         # This tokenizes the data, and chooses each `auto`. A run that has begun keeps what was chosen then.
-        config, plan = resolve_on_all_ranks(user_config, folder.stored, world)
+        config, plan = resolve_on_all_ranks(user_config, folder.stored, world, method)
         folder.find_checkpoint(config, plan, device)  # the newest. One of other data or another model is refused
         if folder.step < config.train.steps:  # folder.step is the last one that was saved, or 0
             with memory_advice.advice_when_out(config, plan, world, model_on_meta):
                 run = set_up(config, plan, world, is_resuming=folder.checkpoint is not None)
+                method.start(run)
                 folder.restore(run.model, run.optimizer)  # from that checkpoint, if there is one
-                loop(run, with_techniques(run, step_fn), folder)  # which saves when it ends, and so moves folder.step
+                loop(run, method, folder)  # which saves when it ends, and so moves folder.step
         if folder.step >= config.train.steps:  # just now, or before
             return folder.export()  # as a Hugging Face folder
     say(f"Stopped and saved after step {folder.step}. The same command resumes.")
@@ -257,15 +276,16 @@ def over_all_shards(run: Run, my_norm: Tensor) -> Tensor:
 # The loop.
 
 
-def loop(run: Run, step_fn: StepFunction, folder: RunFolder) -> None:
+def loop(run: Run, method: Method, folder: RunFolder) -> None:
     config = run.config
     world = run.world
+    step_fn = with_techniques(run, method.step)
     monitor = Monitor(config, run.plan, world, run.model, folder)  # keeps the time, and watches for divergence
     require_gradients(run.model, run.optimizer)  # a parameter that the first backward does not reach is an error
     # In here, Ctrl-C or SIGTERM only asks for a stop after the step.
     with world.catching_signals(), folder.open_log() as log, monitor, saving_on_failure(run, folder, monitor):
         if folder.step == 0 and run.plan.pretrained and len(run.plan.val):
-            log.write(0, validate(run, 0))  # to show what fine-tuning changes
+            log.write(0, validate(run, method, 0))  # to show what fine-tuning changes
 
         for step in range(folder.step + 1, config.train.steps + 1):
             monitor.start_step()
@@ -279,7 +299,7 @@ def loop(run: Run, step_fn: StepFunction, folder: RunFolder) -> None:
 
             record = monitor.read(metrics)  # raises if any step since the last reading was not finite
             if due.validate:
-                record |= validate(run, step)
+                record |= validate(run, method, step)
             if due.save or folder.is_new_best(record):
                 save(run, folder, monitor, record)
             if due.log:
@@ -331,6 +351,14 @@ class MicroBatch(NamedTuple):
     def at_targets(self, outputs: Tensor) -> Tensor:
         return outputs.flatten(0, 1).index_select(0, self.target_indices)
 
+    def log_probs(self, model: Model) -> Tensor:
+        """(sequences,): the sum of log p(target) over each, for a method that weighs whole answers."""
+        hidden = self.at_targets(model.hidden(self.inputs, packing=self.packing))
+        of_targets = token_log_probs(hidden, model.head_weight, self.targets, model.logits)
+        places = self.packing.token_indices[self.target_indices] if self.packing else self.target_indices
+        padded = of_targets.new_zeros(self.inputs.numel()).index_copy(0, places, of_targets)
+        return padded.view_as(self.inputs).sum(dim=1)
+
 
 class Batch(NamedTuple):
     micro_batches: list[MicroBatch]  # this rank's. Every rank has equally many
@@ -354,9 +382,13 @@ def get_batch(run: Run, step: int) -> Batch:
 
 
 def load_micro_batch(run: Run, rows: list[int | None]) -> MicroBatch:
+    inputs, targets = run.plan.train.batch(rows)  # each (sequences, time). A target is the next token, or IGNORE
+    return as_micro_batch(run, rows, inputs, targets)
+
+
+def as_micro_batch(run: Run, rows: list[int | None], inputs: np.ndarray, targets: np.ndarray) -> MicroBatch:
     """The indices are found here, on the host: a GPU would have to stop to count them."""
     to_device = run.world.to_device
-    inputs, targets = run.plan.train.batch(rows)  # each (sequences, time). A target is the next token, or IGNORE
     is_sft = has_examples(run.plan.train)  # examples of unequal length, and not windows of a text
     if is_sft and run.world.device.type != "cpu":  # a GPU plans its kernels anew for each length
         inputs, targets = pad_to_bucket(inputs, targets, run.config.data.seq_len)
@@ -381,11 +413,8 @@ def accumulating(run: Run, batch: Batch) -> Iterator[MicroBatch]:
 # Validation and samples.
 
 
-def validate(run: Run, step: int) -> dict[str, float]:
-    batch_size = run.config.rows_at_once(run.world.size)
-    limit = run.config.train.eval_rows
-    with eval_mode(run):
-        scores = validation_scores(run.model, run.plan.tokenizer, run.plan.val, batch_size, limit, run.world)
+def validate(run: Run, method: Method, step: int) -> dict[str, float]:
+    scores = method.validate(run)
     if not math.isfinite(scores["val_loss"]):
         raise FloatingPointError(f"the validation loss is not finite after step {step}")
     return scores
@@ -430,8 +459,6 @@ def eval_mode(run: Run) -> Iterator[None]:
 
 def with_techniques(run: Run, step_fn: StepFunction) -> StepFunction:
     if run.config.privacy.is_on:
-        if step_fn is not train_step:
-            raise UserError("privacy needs its own step, and cannot be combined with another; turn it off")
         privacy = run.config.privacy
         batch_size = run.config.train.batch_size
         private = PrivateGradient(run.model, len(run.plan.train), batch_size, privacy.clip, privacy.noise_multiplier)

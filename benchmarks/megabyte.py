@@ -123,7 +123,7 @@ def quality(text: Path, seconds: float) -> None:
                 train.set_learning_rate(run, 1 + int(spent / seconds * run.config.train.steps))
                 train.train_step(run, step)
                 spent += time.perf_counter() - started
-            curves[name].append({"seconds": spent, "steps": step} | train.validate(run, step))
+            curves[name].append({"seconds": spent, "steps": step} | train.validate(run, train.Method(), step))
         print(name, f"{sum(p.numel() for p in run.model.parameters()):,} parameters", curves[name][-1], flush=True)
     plot(
         {name: [records] for name, records in curves.items()},

@@ -46,6 +46,14 @@ def write_rows(path: Path, questions: list[Question]) -> None:
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
 
 
+def write_pairs(path: Path, questions: list[Question], rng: random.Random) -> None:
+    """For examples/dpo.py: the right name is chosen, and another name from the same line is rejected."""
+    rows = []
+    for prompt, answer, names in questions:
+        rows.append({"prompt": prompt, "chosen": answer, "rejected": rng.choice(sorted(names - {answer}))})
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+
 def main(folder: Path) -> None:
     sources = library_sources()
     signatures = {match for source in sources for match in SIGNATURE.findall(source)}
@@ -69,6 +77,8 @@ def main(folder: Path) -> None:
     rng.shuffle(test)
     test = test[:TEST_ROWS]
     folder.mkdir(parents=True, exist_ok=True)
+    write_pairs(folder / "train_pairs.jsonl", train, rng)
+    write_pairs(folder / "test_pairs.jsonl", test, rng)
     write_rows(folder / "train.jsonl", train)
     write_rows(folder / "test.jsonl", test)
     by_chance = sum(1 / len(question.names) for question in test) / len(test)

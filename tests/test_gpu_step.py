@@ -134,7 +134,7 @@ def test_the_collectives_and_graphs_of_a_step_with_a_replica_on_each_of_8_ranks(
 def test_validation_takes_no_gradient_and_keeps_prompts_from_the_head(tmp_path):
     ready = set_up(write_examples(tmp_path / "rows.jsonl"), {"data.seq_len": 64, "data.val_fraction": 0.2})
     with Operators() as operators:
-        train.validate(ready, 0)
+        train.validate(ready, train.Method(), 0)
     assert not any("backward" in name for name, _ in operators.calls)
     rows = sum(shapes[0][0] for name, shapes in operators.calls if name == "aten.mm.default" and shapes[1][1] == 257)
     assert rows == ready.plan.val.count(range(len(ready.plan.val)))[1]

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+import config
 import lora
 import privacy
 import train
@@ -14,6 +15,7 @@ from privacy import ORDERS, PrivateGradient, epsilon_for, noise_for
 from helpers import (
     FROM_INIT,
     column,
+    flags,
     on_ranks,
     oracle,
     random_llama,
@@ -233,9 +235,9 @@ def test_a_metric_that_is_added_to_the_loop_is_neither_logged_nor_stored(tmp_pat
     assert not any(b"secret" in path.read_bytes() for path in tmp_path.glob("checkpoints/*/checkpoint.json"))
 
 
-def test_a_step_of_ones_own_is_refused_since_it_would_not_be_private(data):
+def test_a_step_of_ones_own_is_refused_since_it_would_not_be_private(data, tmp_path):
     with pytest.raises(ValueError, match="privacy needs its own step"):
-        train.with_techniques(set_up(data, PRIVATE), lambda run, step: {})
+        train.train(config.parse(flags(tmp_path, data, PRIVATE)), train.Method())
 
 
 def audited_epsilon(data, base, monkeypatch, noise=1.0, clip=1.0, trials=1200):

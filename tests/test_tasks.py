@@ -119,7 +119,7 @@ def test_a_choice_has_the_log_probability_that_one_plain_forward_pass_gives(monk
 
         model.embed_tokens.register_forward_hook(lambda _, __, x: x + torch.nn.functional.pad(x, (0, 0, 1, -1)))
         monkeypatch.setattr(evaluate, "check_cache", refuse)
-    monkeypatch.setattr(evaluate, "LOGIT_ROWS", 5)
+    monkeypatch.setattr("loss.chunk_size", lambda _: 5)
     rows = random_rows()
     for row, sums in zip(rows, evaluate.choice_log_probabilities(model, rows, batch_size), strict=True):
         expected = []

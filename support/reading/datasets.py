@@ -45,10 +45,10 @@ class Datasets(NamedTuple):
 Tokenize = Callable[[Source, int], Part]  # a source and a seq_len -> its tokens
 
 
-def load_data(config: "Config", tokenizer: Tokenizer, context: int) -> Datasets:
+def load_data(config: "Config", tokenizer: Tokenizer, context: int, answer_fields: tuple[str, ...] = ()) -> Datasets:
     """The training set, the validation set and the sequence length. `context` is the model's longest sequence."""
     settings = config.data
-    reading = reading_of(config)
+    reading = reading_of(config, answer_fields)
 
     def tokenize(source: Source, seq_len: int) -> Part:
         cache_dir, allow_lossy = settings.cache_dir, bool(settings.allow_lossy_tokenizer)

@@ -23,6 +23,7 @@ from support.reading.files import (
     has_suffix,
     text_blocks,
 )
+from support.reading.groups import GroupFields
 from support.reading.layouts import ALL_LAYOUTS, LAYOUTS, OTHER_FIELDS, Layout, layout_of
 from support.reading.rows import Rows, read_rows
 from support.reading.token_store import cache_root
@@ -60,6 +61,7 @@ class Reading:
     exclude: tuple[str, ...] = ()
     ours: tuple[Path, ...] = ()  # the run's folder and the cache, which are never data
     is_private: bool = False
+    group: GroupFields | None = None  # if each row has several answers
 
     def __post_init__(self) -> None:
         if len(self.fields) == 1 or (self.fields and self.raw):
@@ -70,21 +72,33 @@ class Reading:
             raise UserError(f"data.encoding must name an encoding, such as cp1250, and not {self.encoding!r}") from None
 
     @property
+    def named(self) -> Layout:
+        """The columns that make examples of a file, whatever others it has."""
+        return self.group.answers if self.group else self.fields
+
+    @property
     def wanted(self) -> list[Layout]:
         """Each set of columns that makes a row of use."""
-        named = [self.fields] if self.fields else []
+        named = [self.named] if self.named else []
         return [*named, (self.text_field,), ("token_ids",), *EXAMPLE_LAYOUTS]
 
     def rows(self, path: Path, progress: Progress = int) -> Rows | None:
         return read_rows(path, self.wanted, OTHER_FIELDS, progress, self.encoding)
 
 
-def reading_of(config: "Config") -> Reading:
+def reading_of(config: "Config", answer_fields: Layout = ()) -> Reading:
     data = config.data
     if data.weights and (len(data.weights) != len(data.train) or min(data.weights) < 0 or not any(data.weights)):
         raise UserError("data.weights needs one number for each entry of data.train, none negative and not all 0")
+    fields = tuple(name for name in (data.prompt_field, data.response_field) if name)
+    group = None
+    if answer_fields:
+        if data.response_field:
+            raise UserError(f"the answers are in {quoted(answer_fields)}; remove data.response_field")
+        fields, group = (), GroupFields(data.prompt_field or "prompt", answer_fields)
     return Reading(
-        fields=tuple(name for name in (data.prompt_field, data.response_field) if name),
+        fields=fields,
+        group=group,
         text_field=data.text_field,
         encoding=data.encoding,
         token_dtype=data.token_dtype,
@@ -222,7 +236,7 @@ def classify(path: Path, reading: Reading, columns: set[str]) -> str:
     if not layout_of(names, reading.wanted):
         raise _no_known_fields(path, names, len(sample), reading)
     columns.update(names)
-    if reading.fields and layout_of(names, [reading.fields]):
+    if reading.named and layout_of(names, [reading.named]):
         return "examples"
     full_rows = [filled(row) for row in sample]
     if any(reading.text_field in row or "token_ids" in row for row in full_rows):
@@ -246,7 +260,7 @@ def _sample(path: Path, rows: Rows, reading: Reading) -> list[Row]:
 
 
 def _no_known_fields(path: Path, names: list[str], row_count: int, reading: Reading) -> UserError:
-    expected = " and ".join(reading.fields) or f'"{reading.text_field}", "messages", or "prompt" and "completion"'
+    expected = " and ".join(reading.named) or f'"{reading.text_field}", "messages", or "prompt" and "completion"'
     found = "" if reading.is_private else f" (found {quoted(names)})"  # without a header, these are a row's cells
     message = (
         f"{path}: expected {expected}{found}; data.text_field names a column of text, and data.prompt_field and "

@@ -119,7 +119,8 @@ def unused_fields(row: Row, layout: Layout) -> list[str]:
 def _check_is_no_preference(row: Row) -> None:
     holds_the_chosen = "messages" in row and row["messages"] == row.get("chosen")  # as in UltraFeedback
     if not holds_the_chosen:
-        refuse(row, PREFERENCES, "marks a preference; set --data.prompt_field prompt --data.response_field chosen")
+        advice = "train with examples/dpo.py, or set --data.prompt_field prompt --data.response_field chosen"
+        refuse(row, PREFERENCES, f"marks a preference; {advice}")
 
 
 def check_is_wanted(row: Row) -> None:

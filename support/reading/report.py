@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from data import IGNORE, Data, Examples, Mixture, parts_of
+from data import Data, Examples, Mixture, parts_of
 from tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -125,7 +125,7 @@ def _show_example(example: np.ndarray, tokenizer: Tokenizer) -> str:
     """Its text with the names of its special tokens, and with ⟦brackets⟧ around each stretch that has a loss."""
     ids, labels = example.tolist()
     shown = ""
-    for has_loss, positions in groupby(range(len(ids)), lambda position: labels[position] != IGNORE):
+    for has_loss, positions in groupby(range(len(ids)), lambda position: labels[position] >= 0):
         stretch = [ids[position] for position in positions]
         spelt = b"".join(tokenizer.pieces[i] or tokenizer.names.get(i, "").encode() for i in stretch)
         text = spelt.decode(errors="replace")

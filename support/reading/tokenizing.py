@@ -25,10 +25,11 @@ from tqdm import tqdm
 from data import IGNORE, Corpus, Examples
 from support.reading.chat import Refused, template_of
 from support.reading.documents import read_documents
-from support.reading.fields import LeftOut, Row
+from support.reading.fields import LeftOut, Row, quoted
 from support.reading.files import BLOCK, Progress, absolute
+from support.reading.groups import Groups, join_examples, one_row_for_each_answer
 from support.reading.kinds import Reading, Survey
-from support.reading.layouts import ALL_LAYOUTS, interpret, layout_of
+from support.reading.layouts import ALL_LAYOUTS, Layout, interpret, layout_of
 from support.reading.report import Report
 from support.reading.token_store import Shard, cache_root, cached, join
 from support.reading.turns import check_turn_keys
@@ -77,6 +78,9 @@ def load(request: Request) -> Corpus | Examples:
     found, tokenizer, seq_len = request.found, request.tokenizer, request.seq_len
     if request.reading.raw and (tokenizer.vocab_size, tokenizer.eos_id) != (257, 256):
         raise UserError("raw bytes need the bytes tokenizer")
+    group = request.reading.group
+    if group and not found.columns.issuperset(group.answers):
+        raise UserError(f"{', '.join(request.sources)}: expected rows with {quoted((group.prompt, *group.answers))}")
     shards = [Shard(file, request.reading.token_dtype) for file in found.files] if found.kind == "tokens" else []
 
     report, arrays = _tokenize_or_find_cached(request)
@@ -89,7 +93,10 @@ def load(request: Request) -> Corpus | Examples:
     if found.kind == "examples":
         ends = report.index["sequences"][:, 0].cumsum()
         spans = np.lib.stride_tricks.sliding_window_view(np.append(0, ends), 2)  # (examples, 2): start and end
-        return Examples(arrays["sequences"].view("<i4"), spans, report.fingerprint, report)
+        tokens = arrays["sequences"].view("<i4")
+        if group:
+            return Groups(tokens, spans, report.fingerprint, report, size=len(group.answers))
+        return Examples(tokens, spans, report.fingerprint, report)
     id_type = _id_type(tokenizer)
     if found.kind == "tokens":
         return Corpus(join(shards), seq_len, np.empty((0, seq_len + 1), id_type), report.fingerprint, report)
@@ -110,6 +117,7 @@ def _tokenize_or_find_cached(request: Request) -> tuple[Report, dict[str, np.nda
         tokenizer.chat_fingerprint if found.kind == "examples" else tokenizer.fingerprint,
         [found.kind, reading.fields, reading.text_field, reading.encoding, reading.token_dtype, reading.raw],
         bool(request.allow_lossy),
+        reading.group,
     ]
     return cached(cache_root(request.cache_dir), recipe, found.files, request.seq_len, names, partial(_write, request))
 
@@ -204,7 +212,11 @@ def _encode_job(file: str, items: list[Item]) -> JobResult:
 def _encode(request: Request, item: Item, texts: list[str], report: Report) -> Encoded:
     tokenizer, content = request.tokenizer, item.content
     if isinstance(content, dict):
-        return _fit_example(_encode_example(request, content, texts, report), request.seq_len, report)
+        group = request.reading.group
+        rows = one_row_for_each_answer(content, group) if group else [(content, request.reading.fields)]
+        examples = [_encode_example(request, row, fields, texts, report) for row, fields in rows]
+        examples = _fit_examples(examples, request.seq_len, report)
+        return Encoded("sequences", join_examples(examples) if group else examples[0], True)
     if isinstance(content, np.ndarray):
         return _take_ids(request, content, item.is_last_part, report)
 
@@ -235,11 +247,11 @@ def _take_ids(request: Request, ids: np.ndarray, is_last_part: bool, report: Rep
     return Encoded("documents", ids, True)
 
 
-def _encode_example(request: Request, row: Row, texts: list[str], report: Report) -> np.ndarray:
+def _encode_example(request: Request, row: Row, fields: Layout, texts: list[str], report: Report) -> np.ndarray:
     """(2, length): the ids, and the labels, which are not shifted."""
     tokenizer = request.tokenizer
     unused: list[str] = []
-    content = interpret(row, request.reading.fields, "text", unused)
+    content = interpret(row, fields, "text", unused)
     if isinstance(content, list):
         unused += check_turn_keys(content, template_of(tokenizer))
         try:
@@ -261,20 +273,25 @@ def _encode_example(request: Request, row: Row, texts: list[str], report: Report
     return example
 
 
-def _fit_example(example: np.ndarray, seq_len: int, report: Report) -> Encoded:
-    """Cut after the last target that fits, since what follows teaches nothing."""
-    targets = np.flatnonzero(example[1, 1:] != IGNORE) + 1  # nothing predicts the first token
-    if len(targets) == 0:
-        raise LeftOut("without targets")
-    fitting = targets[targets <= seq_len]
-    if len(fitting) < len(targets):
-        report.only_for = seq_len
-        if len(fitting) == 0:
-            raise LeftOut(TOO_LONG)
-        report.truncated += 1
-    last_target = int(fitting[-1])
-    report.longest = max(report.longest, last_target)
-    return Encoded("sequences", example[:, : last_target + 1].astype("<i4", order="C"), True)
+def _fit_examples(examples: list[np.ndarray], seq_len: int, report: Report) -> list[np.ndarray]:
+    """Cut each of a row's examples after the last target that fits, since what follows teaches nothing."""
+    fitted = []
+    is_truncated = False
+    for example in examples:
+        targets = np.flatnonzero(example[1, 1:] != IGNORE) + 1  # nothing predicts the first token
+        if len(targets) == 0:
+            raise LeftOut("without targets")
+        fitting = targets[targets <= seq_len]
+        if len(fitting) < len(targets):
+            report.only_for = seq_len
+            if len(fitting) == 0:
+                raise LeftOut(TOO_LONG)
+            is_truncated = True
+        last_target = int(fitting[-1])
+        report.longest = max(report.longest, last_target)
+        fitted.append(example[:, : last_target + 1].astype("<i4", order="C"))
+    report.truncated += is_truncated
+    return fitted
 
 
 def _check_ids(ids: np.ndarray, tokenizer: Tokenizer) -> None:

@@ -56,19 +56,20 @@ class World:
             return torch.as_tensor(array).pin_memory().to(self.device, non_blocking=True)
         return torch.as_tensor(array, device=self.device)
 
-    def mean(self, value: Tensor) -> Tensor:
+    def sum(self, value: Tensor) -> Tensor:
         """Over the ranks, by an all-reduce. The result stays on the device, so the host does not wait."""
         if self.size == 1:
             return value
         total = value.detach().clone()
         dist.all_reduce(total)
-        return total / self.size
+        return total
+
+    def mean(self, value: Tensor) -> Tensor:
+        return self.sum(value) / self.size
 
     def add_up(self, *values: Tensor) -> list[float]:
         """The sum of each over the ranks, as a number, for which the host waits until the device has caught up."""
-        totals = torch.stack(values)
-        if self.size > 1:
-            dist.all_reduce(totals)
+        totals = self.sum(torch.stack(values))
         self.last_met = time.monotonic()
         return totals.tolist()
 

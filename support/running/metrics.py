@@ -15,7 +15,15 @@ from config import Config
 from support.running.messages import require, say, writing
 
 VERSION = 1  # of metrics.jsonl; its first record says so
-STATUS = {"loss": "loss {:.3f}", "tokens_per_s": "{:,.0f} tok/s", "mfu": "MFU {:.0%}", "epsilon": "ε {:.2f}"}
+STATUS = {  # what the progress bar shows, if a step gives it
+    "loss": "loss {:.3f}",
+    "margin": "margin {:.3f}",
+    "wins": "wins {:.0%}",
+    "reward": "reward {:.3f}",
+    "tokens_per_s": "{:,.0f} tok/s",
+    "mfu": "MFU {:.0%}",
+    "epsilon": "ε {:.2f}",
+}
 
 Record = dict[str, float]  # one line of metrics.jsonl
 
@@ -71,7 +79,7 @@ class Log(ExitStack):
         if step and not self.is_live:
             say(str(self.bar))
         if "val_loss" in values:
-            say(f"step {step}: validation loss {values['val_loss']:.4f}, {values['val_bpb']:.4f} bits per byte")
+            say(f"step {step}: validation {_describe_validation(values)}")
         record = {"step": step} | values
         if self.file:
             _append(self.file, record)
@@ -83,6 +91,13 @@ class Log(ExitStack):
         if self.board:
             for key in record.keys() - {"step"}:
                 self.board.add_scalar(key, record[key], record["step"])
+
+
+def _describe_validation(values: Record) -> str:
+    """Such as: loss 3.0587, 1.7591 bits per byte. The loss of each source, val_loss/NAME, is only in the file."""
+    scores = {key.removeprefix("val_"): values[key] for key in values if key.startswith("val_") and "/" not in key}
+    bits_per_byte = [f"{scores.pop('bpb'):.4f} bits per byte"] if "bpb" in scores else []
+    return ", ".join([f"{name} {score:.4f}" for name, score in scores.items()] + bits_per_byte)
 
 
 def _append(file: BinaryIO, record: Record) -> None:

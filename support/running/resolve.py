@@ -33,12 +33,14 @@ from support.running import checkpoint, compiling, config_rules, start_up
 from support.running.checkpoint import Info
 from support.running.coordination import World, together
 from support.running.messages import UserError, as_user_error
+from support.running.method import MethodSettings
 from support.running.model_config import model_config
 from support.running.plan import PRETRAINED_KEY, Plan, check_ranks_agree, open_tokenizer, sample_prompt
 
 OPTIONS = ("betas", "eps", "momentum", "rho")  # arguments of an optimizer's class that have keys of their own
 OUR_OPTIMIZERS = (optim.Muon, optim.Sophia, optim.AdamW8bit, optim.AdamW)
 LEARNING_RATES = ("optim.lr", "optim.embedding_lr", "optim.head_lr", "optim.vector_lr")
+NEXT_TOKEN = MethodSettings()
 
 
 class Stored(NamedTuple):
@@ -48,10 +50,12 @@ class Stored(NamedTuple):
     is_branch: bool  # whether that is another run's, from train.resume_from
 
 
-def resolve_on_all_ranks(given: Config, stored: Stored | None, world: World) -> tuple[Config, Plan]:
+def resolve_on_all_ranks(
+    given: Config, stored: Stored | None, world: World, method: MethodSettings
+) -> tuple[Config, Plan]:
     """Each rank reads the files for itself, and then they compare. What cannot work is refused here."""
     mine: list[tuple[Config, Plan]] = []  # which is too large to send to the others
-    together(lambda: mine.append(resolve(given, stored, world.size, world.device)))
+    together(lambda: mine.append(resolve(given, stored, world.size, world.device, method)))
     config, plan = mine[0]
     check_ranks_agree(config, plan, world)
     if not stored:  # a run that has begun goes on as it began
@@ -61,9 +65,12 @@ def resolve_on_all_ranks(given: Config, stored: Stored | None, world: World) -> 
     return config, plan
 
 
-def resolve(given: Config, stored: Stored | None, ranks: int, device: torch.device) -> tuple[Config, Plan]:
+def resolve(
+    given: Config, stored: Stored | None, ranks: int, device: torch.device, method: MethodSettings = NEXT_TOKEN
+) -> tuple[Config, Plan]:
     kept = _kept(given, stored) if stored else {}
     config = from_other_keys(given, kept, ranks)
+    method.check(config)
 
     if kept.get("model.init") == config.model.init and not config.model.revision:
         config = config.replace({"model.revision": kept.get("model.revision", "")})
@@ -75,7 +82,7 @@ def resolve(given: Config, stored: Stored | None, ranks: int, device: torch.devi
 
     config = _fill(config, kept, {"data.seq_len": AUTO})  # a stored run's, at which its data was read
     context = model_config(config, tokenizer.vocab_size, base).max_seq_len
-    train, val, seq_len = load_data(config, tokenizer, context)
+    train, val, seq_len = load_data(config, tokenizer, context, method.answer_fields)
     config = _fill(config, kept, {"data.seq_len": seq_len})
     sizes = model_config(config, tokenizer.vocab_size, base)  # again: a small preset's context is data.seq_len
     if has_examples(train):
@@ -98,13 +105,16 @@ def resolve(given: Config, stored: Stored | None, ranks: int, device: torch.devi
         private_run.planned_epsilon(config, len(train))
 
     is_ours = not config.model.init or _is_ours(pretrained)
-    config = _from_the_size(config, kept, sizes, parameters, is_ours, tokens_per_step, train)
+    lr = _learning_rate(config, sizes, parameters, is_ours, tokens_per_step)
+    config = _fill(config, kept, {"optim.lr": float(f"{method.lr_factor * lr:.2g}")})
+    config = _from_the_size(config, kept, sizes, tokens_per_step, train)
     flops_per_token = model.requires_grad_(not config.has_lora).flops_per_token(config.data.seq_len)
     flops = config.train.steps * tokens_per_step * flops_per_token
     config = _fill(config, {}, {"train.compile": compiling.pays(device, flops)})  # never kept: it is the machine's
 
     prompt = sample_prompt(config, tokenizer, sizes, has_examples(train))
-    return config, Plan(tokenizer, sizes, train, val, tokens_per_step, flops, prompt, pretrained, adapter, is_ours)
+    plan = Plan(tokenizer, sizes, train, val, tokens_per_step, flops, prompt, pretrained, adapter, is_ours, method)
+    return config, plan
 
 
 def _fill(config: Config, kept: Settings, chosen: Mapping[str, object]) -> Config:
@@ -313,25 +323,19 @@ def _steps(config: Config, sequences: int, tokens_per_step: float, parameters: i
     return math.ceil((config.train.epochs or 1) * sequences / config.train.batch_size)
 
 
-def _from_the_size(
-    config: Config,
-    kept: Settings,
-    sizes: ModelConfig,
-    parameters: int,
-    is_ours: bool,
-    tokens_per_step: float,
-    train: Data,
-) -> Config:
+def _learning_rate(config: Config, sizes: ModelConfig, parameters: int, is_ours: bool, tokens_per_step: float) -> float:
+    if config.model.init:
+        return recipe.fine_tuning_lr(parameters, config.has_lora, is_ours)
+    chosen = recipe.RECIPES[config.train.recipe]
+    optimizer = optim.optimizer_class(config.optim.name)
+    return recipe.pretraining_lr(chosen, optimizer, sizes.dim * sizes.patch_size, tokens_per_step, config.train.steps)
+
+
+def _from_the_size(config: Config, kept: Settings, sizes: ModelConfig, tokens_per_step: float, train: Data) -> Config:
     chosen = recipe.RECIPES[config.train.recipe]
     width = sizes.dim * sizes.patch_size
     optimizer = optim.optimizer_class(config.optim.name)
     steps = config.train.steps
-    if config.model.init:
-        lr = recipe.fine_tuning_lr(parameters, config.has_lora, is_ours)
-    else:
-        lr = recipe.pretraining_lr(chosen, optimizer, width, tokens_per_step, steps)
-    config = _fill(config, kept, {"optim.lr": lr})
-
     lr = config.optim.lr
     if config.schedule.final_lr > lr:
         raise UserError(f"schedule.final_lr is above optim.lr, which is {lr}")

@@ -243,7 +243,7 @@ class RunFolder(ExitStack):
             old = stored.get(key, value)
             if isinstance(old, dict) and isinstance(value, dict):
                 value = {name: value.get(name) for name in old}
-            is_setting = "." in key  # the others are hashes
+            is_setting = " " not in key  # the others are hashes
             if old != value and is_setting:
                 changes[key] = f"{key} has changed from {show(old)} to {show(value)}"
             elif old != value:
@@ -380,7 +380,7 @@ class RunFolder(ExitStack):
         words = ["--config", f"{self.path}/config.toml", "--train.resume_from", str(healthy)]
         words += ["--train.out_dir", f"{self.path.resolve()}-back-from-{self.step}"]
         words += [f"--{key}={settings[key] / 2:g}" for key in ("optim.lr", "schedule.final_lr")]
-        going_back = f"{command('train')} {shlex.join(words)}"
+        going_back = f"{self.plan.method.command} {shlex.join(words)}"
         return f"{again}To go back to a healthy checkpoint, with a lower learning rate:\n  {going_back}"
 
     # The result.

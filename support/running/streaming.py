@@ -105,6 +105,14 @@ class StreamedText:
         return text.encode("latin-1") if self.is_bytes else text
 
 
+def answer_text(tokenizer: Tokenizer, ids: Sequence[int]) -> str:
+    """What a model has answered with these ids, without its thinking."""
+    stream = StreamedText(tokenizer, "", max_seq_len=1)
+    if not any(stream.add(token) for token in ids):
+        stream.finish()
+    return stream.reply.answer
+
+
 def split_stops(tokenizer: Tokenizer, stop: Stops) -> tuple[set[int], list[str]]:
     """The ids and the texts that end a completion. `stop` adds to the tokenizer's own ids, and None means none."""
     if stop is None:
