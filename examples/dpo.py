@@ -40,7 +40,7 @@ from train import Method, Run, accumulating, as_micro_batch, clip_gradients, eva
 class DPO(Method):
     name = "DPO"
     answer_fields = ("chosen", "rejected")  # so a batch has two sequences for each row, in this order
-    lr_factor = 0.05  # 1e-6 for a model of 100M weights or more, as in the paper
+    lr_factor = 0.1  # of SFT's learning rate: 2e-6 for a model of 100M weights or more, where the paper has 1e-6
 
     beta: float = key(0.1, "a larger one keeps the model nearer to its reference", least=1e-9)
 

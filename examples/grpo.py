@@ -53,9 +53,10 @@ class Sample(NamedTuple):
 @dataclass
 class GRPO(Method):
     name = "GRPO"
-    lr_factor = 0.05  # 1e-6 for a model of 100M weights or more, as in the paper
+    lr_factor = 0.1  # of SFT's learning rate: 2e-6 for a model of 100M weights or more, where the paper has 1e-6
 
     group_size: int = key(8, "completions for each prompt", least=2)
+    max_new_tokens: int = key(256, "a longer completion is cut off, and rewarded as it is", least=1)
     pattern: str = key("", "as in evaluate.py: `number` compares the last numbers, a regular expression its matches")
 
     def reward(self, completion: str, answer: str) -> float:
@@ -77,11 +78,12 @@ class GRPO(Method):
         samples_per_rank = run.config.train.batch_size * self.group_size / world.size
         total_loss = torch.zeros((), device=world.device)
         for prompts, samples in zip(accumulating(run, batch), sampled, strict=True):
-            examples = [sample.example for sample in samples] or [NO_EXAMPLE]  # FSDP needs a pass of every rank
-            log_probs = as_micro_batch(run, prompts.rows, *batch_of(examples)).log_probs(run.model)[: len(samples)]
-            lengths = world.to_device([sample.length for sample in samples])
-            advantages = world.to_device(self.advantages(samples).astype(np.float32).flatten())
-            loss = -(advantages * log_probs / lengths).sum() / samples_per_rank
+            advantages = self.advantages(samples).flatten()
+            useful = np.flatnonzero(advantages)  # the others need not be computed
+            examples = [samples[i].example for i in useful] or [NO_EXAMPLE]  # but FSDP needs a pass of every rank
+            log_probs = as_micro_batch(run, prompts.rows, *batch_of(examples)).log_probs(run.model)[: len(useful)]
+            weights = np.array([advantages[i] / samples[i].length for i in useful], np.float32)
+            loss = -(world.to_device(weights) * log_probs).sum() / samples_per_rank
             loss.backward()  # the mean over the batch, once FSDP has averaged over the ranks
             total_loss += loss.detach()
         grad_norm = clip_gradients(run, run.config.optim.clip)
@@ -97,16 +99,15 @@ class GRPO(Method):
         return self.sample(run, run.plan.train, [row for row, _ in members], temperature=1, seeds=seeds)
 
     def sample(self, run: Run, data: Data, rows: list[int], temperature: float, seeds: list[int]) -> list[Sample]:
-        """A completion for each row's prompt. Together they have at most data.seq_len tokens."""
+        """A completion for each row's prompt, as far as the model's context has room for it."""
         tokenizer = run.plan.tokenizer
         questions = [prompt_and_answer(data, row) for row in rows]
         prompts = [prompt for prompt, _ in questions]
-        limits = [run.config.data.seq_len + 1 - len(prompt) for prompt in prompts]  # the last token is no input
         sampler = make_sampler(tokenizer, temperature)
-        completions = complete(run.model, prompts, max(limits, default=0), sampler, tokenizer.stop_ids, seeds)
+        completions = complete(run.model, prompts, self.max_new_tokens, sampler, tokenizer.stop_ids, seeds)
         samples = []
-        for (prompt, answer), completion, limit in zip(questions, completions, limits, strict=True):
-            ids = completion.ids[:limit]
+        for (prompt, answer), completion in zip(questions, completions, strict=True):
+            ids = completion.ids[: run.model.config.max_seq_len + 1 - len(prompt)]  # the last token is no input
             example = np.array([prompt + ids, [IGNORE] * len(prompt) + ids])
             reward = self.reward(answer_text(tokenizer, ids), answer_text(tokenizer, answer))
             samples.append(Sample(example, len(ids), float(reward)))

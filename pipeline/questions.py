@@ -16,6 +16,7 @@ from typing import NamedTuple
 SIGNATURE = re.compile(r"def (\w+)\(((?:\w+, )+\w+)\):")
 TEST_ROWS = 300
 MADE_UP_SIGNATURES = 3000
+GIVING_UP = "No idea."
 
 
 class Question(NamedTuple):
@@ -46,11 +47,24 @@ def write_rows(path: Path, questions: list[Question]) -> None:
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
 
 
+# For docs/post-training.md: a teacher with a bad habit, and pairs that speak against it.
+
+
+def is_hard(question: Question) -> bool:
+    return question.prompt.endswith(("second argument?", "last argument?"))
+
+
+def timidly(questions: list[Question], rng: random.Random) -> list[Question]:
+    """It gives up on two hard questions in three."""
+    return [each._replace(answer=GIVING_UP) if is_hard(each) and rng.random() < 2 / 3 else each for each in questions]
+
+
 def write_pairs(path: Path, questions: list[Question], rng: random.Random) -> None:
-    """For examples/dpo.py: the right name is chosen, and another name from the same line is rejected."""
+    """The right answer is chosen. Giving up is rejected, or for an easy question another name from the same line."""
     rows = []
-    for prompt, answer, names in questions:
-        rows.append({"prompt": prompt, "chosen": answer, "rejected": rng.choice(sorted(names - {answer}))})
+    for question in questions:
+        rejected = GIVING_UP if is_hard(question) else rng.choice(sorted(question.names - {question.answer}))
+        rows.append({"prompt": question.prompt, "chosen": question.answer, "rejected": rejected})
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
 
 
@@ -77,6 +91,7 @@ def main(folder: Path) -> None:
     rng.shuffle(test)
     test = test[:TEST_ROWS]
     folder.mkdir(parents=True, exist_ok=True)
+    write_rows(folder / "timid.jsonl", timidly(train, rng))
     write_pairs(folder / "train_pairs.jsonl", train, rng)
     write_pairs(folder / "test_pairs.jsonl", test, rng)
     write_rows(folder / "train.jsonl", train)

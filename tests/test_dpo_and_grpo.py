@@ -3,7 +3,7 @@
 import json
 import math
 import random
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from types import SimpleNamespace
 
 import pytest
@@ -96,7 +96,10 @@ def assert_same_gradients(ours, theirs):
         torch.testing.assert_close(gradient, expected, rtol=1e-3, atol=1e-5 * expected.abs().max().item() + 1e-7)
 
 
+@dataclass
 class Letters(GRPO):
+    max_new_tokens: int = 16
+
     def reward(self, completion, answer):
         return sum(map(str.isalpha, completion))
 
@@ -264,7 +267,7 @@ def test_grpo_raises_a_reward_of_ones_own(base, questions, tmp_path):
 
 
 def test_a_run_whose_groups_all_tie_says_so(base, questions, tmp_path, capsys):
-    train.train(config.parse(flags(tmp_path / "run", questions, settings_for(base, {"train.steps": 2}))), GRPO())
+    train.train(config.parse(flags(tmp_path / "run", questions, settings_for(base, {"train.steps": 2}))), GRPO(max_new_tokens=9))
     assert "all rewards were equal, so they taught nothing" in capsys.readouterr().err
     assert column(rows_of(tmp_path / "run"), "tied") == [1, 1]
 
@@ -336,7 +339,7 @@ def test_the_command_gives_one_run_on_one_and_on_two_ranks_and_resumes(base, pai
     """Five rows in micro-batches of one leave rank 1 a micro-batch of padding."""
 
     def run(name, ranks, *more):
-        data, own = (pairs, ["--beta=0.2"]) if script == "dpo" else (questions, ["--pattern", "number"])
+        data, own = (pairs, ["--beta=0.2"]) if script == "dpo" else (questions, ["--pattern", "number", "--max_new_tokens=30"])
         settings = settings_for(base, {"train.micro_batch_size": 1, "train.keep_every": 2, "optim.eps": 1e-4})
         result = cli(f"examples/{script}.py", *own, *flags(tmp_path / name, data, settings), *more, ranks=ranks)
         assert result.returncode == 0, result.stderr
