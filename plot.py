@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from config import show
-from support.running import code_copy
+from support.running import checkpoint, code_copy
 from support.running.messages import UserError, as_user_error, clear_errors, printable, require, say, writing
 from support.running.metrics import Record, read_metrics
 
@@ -46,6 +46,8 @@ def read_run(path: Path) -> Run:
             settings |= {f"{section}.{name}": show(value).strip('"') for name, value in keys.items()}
     for key in ("train.seed", "train.out_dir"):
         settings.pop(key, None)
+    for manifest in checkpoint.manifests(path).values():  # config.toml does not hold a method's flags, such as --beta
+        settings |= {key: show(value) for key, value in manifest["identity"].items() if key.startswith("--")}
     return Run(path, records, settings, settings.keys() - chosen.keys())
 
 

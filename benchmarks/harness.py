@@ -22,7 +22,7 @@ from support.running import hardware
 from support.running.coordination import World
 
 if TYPE_CHECKING:
-    from train import Run
+    from train import Method, Run
 
 ROOT = Path(__file__).resolve().parent.parent
 DEVICE = hardware.choose_device()
@@ -118,7 +118,7 @@ def flags(settings: Mapping[str, object]) -> list[str]:
     return [f"--{key}={str(value).lower() if isinstance(value, bool) else value}" for key, value in settings.items()]
 
 
-def our_run(settings: Mapping[str, object], world: World | None = None) -> "Run":
+def our_run(settings: Mapping[str, object], world: World | None = None, method: "Method | None" = None) -> "Run":
     """What train.py sets up for these settings, ready for its first step."""
     import config  # here, so that a peer's process does not pay for them in memory
     import train
@@ -126,7 +126,7 @@ def our_run(settings: Mapping[str, object], world: World | None = None) -> "Run"
 
     world = world or World(DEVICE, 0, 1)
     given = config.parse(flags(DEFAULTS | dict(settings)))
-    resolved, plan = resolve(given, None, world.size, world.device)
+    resolved, plan = resolve(given, None, world.size, world.device, method or train.Method())
     return train.set_up(resolved, plan, world)
 
 

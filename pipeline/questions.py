@@ -91,11 +91,11 @@ def main(folder: Path) -> None:
     rng.shuffle(test)
     test = test[:TEST_ROWS]
     folder.mkdir(parents=True, exist_ok=True)
+    write_rows(folder / "train.jsonl", train)
+    write_rows(folder / "test.jsonl", test)
     write_rows(folder / "timid.jsonl", timidly(train, rng))
     write_pairs(folder / "train_pairs.jsonl", train, rng)
     write_pairs(folder / "test_pairs.jsonl", test, rng)
-    write_rows(folder / "train.jsonl", train)
-    write_rows(folder / "test.jsonl", test)
     by_chance = sum(1 / len(question.names) for question in test) / len(test)
     print(f"Wrote {folder}. Guessing a name from the line of code gets {by_chance:.2f}.")
 

@@ -17,7 +17,7 @@ echo "== 1. Questions, and a tokenizer with the markers of a chat"
 if [ -z "$CHATS$QUESTIONS" ]; then
   CHATS=$OUT/data/train.jsonl
   QUESTIONS=$OUT/data/test.jsonl
-  [ -e "$QUESTIONS" ] || $PYTHON pipeline/questions.py "$OUT/data"
+  [ -e "$OUT/data/test_pairs.jsonl" ] || $PYTHON pipeline/questions.py "$OUT/data"
 elif [ -z "$CHATS" ] || [ -z "$QUESTIONS" ]; then
   echo "error: set both CHATS, to train on, and QUESTIONS, other rows of the same kind to score on" >&2
   exit 2

@@ -19,8 +19,8 @@ ELSEWHERE = {
     r"hf |pip |python llama\.cpp|llama-|lm_eval |vllm ": "it needs a network, or another program",
 }
 PROGRAMS = r"python |torchrun |echo |BASE=|" + "|".join(ELSEWHERE)
-# tests/test_changing.py has the first of these, and the second has a test of its own below.
-PAGES = sorted({path.name for path in ROOT.glob("docs/*.md")} - {"changing.md", "experiments.md"})
+# tests/test_changing.py has the first of these, and the others have tests of their own below.
+PAGES = sorted({path.name for path in ROOT.glob("docs/*.md")} - {"changing.md", "experiments.md", "post-training.md"})
 SHORT = "--train.steps=2 --train.batch_size=2 --train.eval_rows=1 --train.sample_tokens=1 --train.compile=false"
 SMALL = "--model.dim=24 --model.n_layers=1 --model.n_heads=2 --model.n_kv_heads=1"
 CHATS = [{"prompt": f"What follows {i}?", "completion": str(i + 1)} for i in range(40)]
@@ -127,14 +127,32 @@ def test_the_commands_of_a_page_run(page, stand_ins):
         assert result.returncode == 0, f"{line}\n{result.stderr}"
 
 
+def unrolled(page):
+    """The arguments of each call of python, in a page whose blocks are a shell script."""
+    script = "".join(block for language, block in blocks_of(page) if language in ("", "sh"))
+    return subprocess.check_output(["bash", "-fc", f'python() {{ echo "$@"; }}\n{script}'], text=True)
+
+
+def test_the_commands_of_the_page_on_post_training_run(tmp_path, monkeypatch, models):
+    monkeypatch.chdir(tmp_path)
+    assert cli("pipeline/questions.py", "runs/pipeline/data").returncode == 0
+    for path in tmp_path.glob("runs/pipeline/data/*.jsonl"):
+        path.write_text("".join(path.read_text().splitlines(keepends=True)[:20]))
+    os.symlink(models / "model", "runs/pipeline/chat")
+    for line in unrolled("post-training.md").splitlines():
+        if not re.search(r"(dpo|grpo)-[12]", line):  # one seed is enough
+            script, *words = (each for word in line.split() for each in (sorted(glob.glob(word)) or [word]))
+            more = SHORT.split() if "--model.init" in words else shortened(script, words, "")
+            result = cli(script, *words, *more)
+            assert result.returncode == 0, f"{line}\n{result.stderr}"
+
+
 def test_the_loops_of_the_page_on_experiments_give_its_groups(tmp_path, monkeypatch, text_file):
     monkeypatch.chdir(tmp_path)
     os.symlink(ROOT / "configs", "configs")
     blocks = blocks_of("experiments.md")
-    script = "".join(block for language, block in blocks if language in ("", "sh"))
-    unrolled = subprocess.check_output(["bash", "-fc", f'python() {{ echo "$@"; }}\n{script}'], text=True)
     tables = ""
-    for line in unrolled.replace("@stdlib", str(text_file)).splitlines():
+    for line in unrolled("experiments.md").replace("@stdlib", str(text_file)).splitlines():
         script, *words = (each for word in line.split() for each in (sorted(glob.glob(word)) or [word]))
         if script == "train.py":
             length = "--train.tokens_per_parameter=1e-9" if "--model.depth" in words else "--train.steps=1"

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import config
+import plot
 import train
 from model import Llama
 from support.reading.prompts import encode_prompt
@@ -267,7 +268,9 @@ def test_grpo_raises_a_reward_of_ones_own(base, questions, tmp_path):
 
 
 def test_a_run_whose_groups_all_tie_says_so(base, questions, tmp_path, capsys):
-    train.train(config.parse(flags(tmp_path / "run", questions, settings_for(base, {"train.steps": 2}))), GRPO(max_new_tokens=9))
+    train.train(
+        config.parse(flags(tmp_path / "run", questions, settings_for(base, {"train.steps": 2}))), GRPO(max_new_tokens=9)
+    )
     assert "all rewards were equal, so they taught nothing" in capsys.readouterr().err
     assert column(rows_of(tmp_path / "run"), "tied") == [1, 1]
 
@@ -309,6 +312,14 @@ def test_a_run_resumes_only_with_its_own_method_and_flags(base, questions, tmp_p
         train.train(given)
 
 
+def test_plot_does_not_take_two_values_of_a_flag_for_two_seeds(base, pairs, tmp_path):
+    for name in ("0.1", "0.5"):
+        given = config.parse(flags(tmp_path / name, pairs, settings_for(base, {"train.steps": 1})))
+        train.train(given, DPO(beta=float(name)))
+    groups = plot.group_by_settings([plot.read_run(tmp_path / name) for name in ("0.1", "0.5")])
+    assert list(groups) == ["--beta=0.1", "--beta=0.5"]
+
+
 def test_neither_needs_a_learning_rate(base, pairs, questions):
     settings = settings_for(base, {"optim.lr": None})
     usual = started(train.Method(), questions, settings).config.optim.lr
@@ -339,7 +350,9 @@ def test_the_command_gives_one_run_on_one_and_on_two_ranks_and_resumes(base, pai
     """Five rows in micro-batches of one leave rank 1 a micro-batch of padding."""
 
     def run(name, ranks, *more):
-        data, own = (pairs, ["--beta=0.2"]) if script == "dpo" else (questions, ["--pattern", "number", "--max_new_tokens=30"])
+        data, own = (
+            (pairs, ["--beta=0.2"]) if script == "dpo" else (questions, ["--pattern", "number", "--max_new_tokens=30"])
+        )
         settings = settings_for(base, {"train.micro_batch_size": 1, "train.keep_every": 2, "optim.eps": 1e-4})
         result = cli(f"examples/{script}.py", *own, *flags(tmp_path / name, data, settings), *more, ranks=ranks)
         assert result.returncode == 0, result.stderr

@@ -61,8 +61,10 @@ class Groups(Examples):
     def examples_of(self, row: int | None) -> list[np.ndarray]:
         if row is None:
             return [NO_EXAMPLE] * self.size
-        _, labels = self[row]
-        return np.split(self[row], np.flatnonzero(labels == START), axis=1)
+        joined = self[row].copy()
+        starts = np.flatnonzero(joined[1] == START)
+        joined[1, starts] = IGNORE
+        return np.split(joined, starts, axis=1)
 
     def batch(self, rows: Rows) -> Batch:
         return batch_of([example for row in rows for example in self.examples_of(row)])

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from data import Data, Examples, Mixture, parts_of
+from data import IGNORE, Data, Examples, Mixture, parts_of
+from support.reading.groups import Groups
 from tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -71,7 +72,8 @@ def describe_data(config: "Config", train: Data, val: Data, tokenizer: Tokenizer
     examples = next((part for part in parts_of(train) if isinstance(part, Examples)), None)
     if examples is not None:
         lines.append(f"{_counted(len(examples), 'example')}. The first, with its ⟦trained part⟧:")
-        lines.append(_show_example(examples[0], tokenizer))
+        first = examples.examples_of(0) if isinstance(examples, Groups) else [examples[0]]
+        lines += [_show_example(example, tokenizer) for example in first]
     return "\n".join(lines)
 
 
@@ -125,7 +127,7 @@ def _show_example(example: np.ndarray, tokenizer: Tokenizer) -> str:
     """Its text with the names of its special tokens, and with ⟦brackets⟧ around each stretch that has a loss."""
     ids, labels = example.tolist()
     shown = ""
-    for has_loss, positions in groupby(range(len(ids)), lambda position: labels[position] >= 0):
+    for has_loss, positions in groupby(range(len(ids)), lambda position: labels[position] != IGNORE):
         stretch = [ids[position] for position in positions]
         spelt = b"".join(tokenizer.pieces[i] or tokenizer.names.get(i, "").encode() for i in stretch)
         text = spelt.decode(errors="replace")
