@@ -404,13 +404,17 @@ def _checked(name: str, value: object, where: object, is_typed: bool = False) ->
     """`value` in the type of the key `name`, if it keeps to that key's rules."""
     if name not in KEYS:
         raise _no_such_key(name, where)
-    rules = KEYS[name].metadata
+    return checked_value(name, KEYS[name], value, where, is_typed)
+
+
+def checked_value(name: str, key: Field[object], value: object, where: object, is_typed: bool) -> Any:
+    rules = key.metadata
     if value == "auto" and rules["default"] is AUTO:
         return AUTO
     try:
-        converted = _convert(value, KEYS[name].type, is_typed)
+        converted = _convert(value, key.type, is_typed)
     except (TypeError, ValueError, OverflowError):
-        wanted = next((text for kind, text in IN_WORDS.items() if kind in str(KEYS[name].type)), KEYS[name].type)
+        wanted = next((text for kind, text in IN_WORDS.items() if kind in str(key.type)), key.type)
         raise UserError(f"{where}: {name} must be {wanted}, not {value!r:.60}") from None
     choices = rules["choices"]
     if choices and converted not in choices:

@@ -46,8 +46,10 @@ def read_run(path: Path) -> Run:
             settings |= {f"{section}.{name}": show(value).strip('"') for name, value in keys.items()}
     for key in ("train.seed", "train.out_dir"):
         settings.pop(key, None)
-    for manifest in checkpoint.manifests(path).values():  # config.toml does not hold a method's flags, such as --beta
-        settings |= {key: show(value) for key, value in manifest["identity"].items() if key.startswith("--")}
+    settings["method"] = "Method"  # train.py's own. Another, and its flags such as --beta, are only in its checkpoints
+    for manifest in checkpoint.manifests(path).values():
+        identity = manifest["identity"]
+        settings |= {key: str(identity[key]) for key in identity if key == "method" or key.startswith("--")}
     return Run(path, records, settings, settings.keys() - chosen.keys())
 
 

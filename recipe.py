@@ -1,4 +1,4 @@
-"""Every default hyperparameter, with its reason. Each is a key of config.py too, and what you type wins.
+"""The default hyperparameters, each with its reason. All are keys of config.py too, and what you type wins.
 
 There are two recipes. "by_kind" is for a new model: each parameter group has an initialization, a learning rate and a
 weight decay of its own. "uniform" treats all matrices alike, and is for a trained model, from model.init.

@@ -74,7 +74,7 @@ def train_step(run: Run, step: int) -> Metrics:
         hidden = micro_batch.at_targets(hidden)  # (targets, dim): prompts and padding have no loss
         # objective(logits, targets) is F.cross_entropy. This sums it, and calls model.logits for a chunk at a time.
         loss = summed_loss(objective, hidden, model.head_weight, micro_batch.targets, model.logits, run.compiler)
-        loss = loss / batch.mean_targets_per_micro_batch  # nats per token. A penalty that is a mean is added next
+        loss = loss / batch.mean_targets_per_micro_batch  # nats per token. Add any mean penalty here
         loss = loss / len(batch.micro_batches)  # so every target weighs 1 / batch.target_count, once FSDP has averaged
         loss.backward()  # FSDP averages the gradients over the ranks, as DDP does
         total_loss += loss.detach()
@@ -94,7 +94,7 @@ class Method(MethodSettings):
         return train_step(run, step)
 
     def validate(self, run: Run) -> dict[str, float]:
-        """Scores on run.plan.val. The lowest "val_loss" marks the best checkpoint."""
+        """Scores on run.plan.val. If they have a "val_loss", its lowest marks the best checkpoint."""
         batch_size = run.config.rows_at_once(run.world.size)
         limit = run.config.train.eval_rows
         with eval_mode(run):
@@ -342,7 +342,7 @@ def saving_on_failure(run: Run, folder: RunFolder, monitor: Monitor) -> Iterator
 
 
 class MicroBatch(NamedTuple):
-    rows: list[int | None]  # the sequences' indices in the data. None is a sequence of padding
+    rows: list[int | None]  # which rows of the data it was made from. None is a row of padding
     inputs: Tensor  # (sequences, time)
     packing: Packing | None  # with it, the model skips the padding after short examples
     target_indices: Tensor  # which of the model's outputs have a target
@@ -415,7 +415,7 @@ def accumulating(run: Run, batch: Batch) -> Iterator[MicroBatch]:
 
 def validate(run: Run, method: Method, step: int) -> dict[str, float]:
     scores = method.validate(run)
-    if not math.isfinite(scores["val_loss"]):
+    if not all(map(math.isfinite, scores.values())):
         raise FloatingPointError(f"the validation loss is not finite after step {step}")
     return scores
 

@@ -116,11 +116,11 @@ def leads() -> None:
 
 
 def top() -> None:
-    """One seed, and over half an hour for each run."""
+    """One seed, and half an hour for each run."""
     settings = sweeps.TOP | sweeps.text("code")
     lr = sweeps.resolved(settings)[0].optim.lr
-    changes = {name: CHOICES[name] for name in ("The defaults", "No bias in attention", "QK-norm in its place")}
-    changes |= {"Half the learning rate": {"optim.lr": lr / 2}, "Twice the learning rate": {"optim.lr": 2 * lr}}
+    changes = {name: CHOICES[name] for name in ("The defaults", "QK-norm in its place")}
+    changes |= {"Half the learning rate": {"optim.lr": lr / 2}}
     rows = [[name, f"{sweeps.final_loss(settings | change):.3f}"] for name, change in changes.items()]
     table(["", "validation loss"], *rows)
 

@@ -1,80 +1,9 @@
-"""MEGABYTE beside the MEGABYTE-pytorch package, and beside Llama at equal time.
-
-python benchmarks/megabyte.py speed
-python benchmarks/megabyte.py quality TEXT_FILE [SECONDS]
-"""
+"""MEGABYTE beside Llama, at equal time: python benchmarks/megabyte.py TEXT_FILE [SECONDS]"""
 
 import sys
-from functools import partial
 from pathlib import Path
-from typing import Any
 
-import torch
-
-from harness import DEVICE, ROOT, Work, our_run, our_training, race, table
-
-# The package has one KV head and a GELU layer four times as wide; a SwiGLU of 8/3 has as many weights.
-SHAPE = {
-    "model.arch": "megabyte", "model.patch_size": 8, "model.dim": 24, "model.n_layers": 4, "model.n_heads": 3,
-    "model.n_kv_heads": 1, "model.local_dim": 192, "model.local_layers": 2, "model.local_heads": 3,
-    "model.local_kv_heads": 1, "data.seq_len": 1024, "train.batch_size": 4,
-    "train.dtype": "fp32",
-}  # fmt: skip
-
-
-def their_model() -> Any:
-    from MEGABYTE_pytorch import MEGABYTE
-
-    options = {"dim": (192, 192), "depth": (4, 2), "max_seq_len": (128, 8), "heads": 3, "dim_head": 64}
-    return MEGABYTE(num_tokens=257, rel_pos=True, flash_attn=True, **options).to(DEVICE)
-
-
-def their_training(compiled: bool) -> Work:
-    model = their_model()
-    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
-    forward = torch.compile(model) if compiled else model
-
-    def work() -> int:
-        forward(torch.randint(1, 257, (4, 1024), device=DEVICE), return_loss=True).backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
-        return 4096
-
-    return work
-
-
-def their_generation() -> Work:
-    model = their_model().eval()
-    return torch.no_grad()(lambda: model.generate().numel())
-
-
-def our_generation() -> Work:
-    from generate import generate
-
-    run = our_run(SHAPE | {"train.compile": False})
-
-    def work() -> int:
-        generate(run.model, run.plan.tokenizer, b"", 1024, top_k=25, stop=None)
-        return 1024
-
-    return work
-
-
-def speed() -> None:
-    training = {
-        "MEGABYTE-pytorch, eager": partial(their_training, False),
-        "MEGABYTE-pytorch, compiled": partial(their_training, True),
-        "flatllama": partial(our_training, SHAPE),
-    }
-    generation = {"MEGABYTE-pytorch": their_generation, "flatllama": our_generation}
-    for title, contenders, rounds in (("training", training, 5), ("generating 1,024 bytes", generation, 1)):
-        results = race(contenders, rounds)
-        best = max(list(results.values())[:-1], key=lambda r: r.rate)
-        table(
-            [title, "bytes/s", "ratio"],
-            *([name, f"{r.rate:,.0f}", r.against(best)] for name, r in results.items()),
-        )
+from harness import ROOT, our_run
 
 
 def quality(text: Path, seconds: float) -> None:
@@ -135,7 +64,4 @@ def quality(text: Path, seconds: float) -> None:
 
 
 if __name__ == "__main__":
-    if sys.argv[1] == "speed":
-        speed()
-    else:
-        quality(Path(sys.argv[2]), float(sys.argv[3]) if sys.argv[3:] else 60)
+    quality(Path(sys.argv[1]), float(sys.argv[2]) if sys.argv[2:] else 60)

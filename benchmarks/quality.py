@@ -8,6 +8,7 @@ import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,24 +18,23 @@ BASE = {
     "model.preset": "tiny", "data.seq_len": 128, "data.val_fraction": 0.1, "train.steps": 300, "train.batch_size": 16,
     "train.dtype": "fp32", "train.compile": False, "train.eval_every": 50, "train.eval_rows": 256,
     "train.sample_tokens": 0, "schedule.name": "wsd", "schedule.decay": 0.5, "train.output_init": 1,
-    "train.recipe": "uniform",
+    "train.recipe": "uniform", "optim.lr": 3e-3,
 }  # fmt: skip
-# Each contender's settings, and the rates to try. The first is the baseline.
-CONTENDERS: dict[str, tuple[dict[str, Any], list[float]]] = {
-    "adamw": ({}, [1.5e-3, 3e-3, 6e-3]),
-    "adamw8bit": ({"optim.name": "adamw8bit"}, [1.5e-3, 3e-3, 6e-3]),
-    "adamw in bf16": ({"train.dtype": "bf16"}, [1.5e-3, 3e-3, 6e-3]),
-    "int8_mixed": ({"quant.mode": "int8_mixed"}, [3e-3]),
-    "int8_weights": ({"quant.mode": "int8_weights"}, [3e-3]),
-    "bitnet": ({"quant.mode": "bitnet"}, [3e-3, 6e-3]),
+CONTENDERS: dict[str, dict[str, Any]] = {  # the first is the baseline
+    "floats": {},
+    "adamw8bit": {"optim.name": "adamw8bit"},
+    "bf16": {"train.dtype": "bf16"},
+    "int8_mixed": {"quant.mode": "int8_mixed"},
+    "int8_weights": {"quant.mode": "int8_weights"},
+    "bitnet": {"quant.mode": "bitnet"},
 }
 
 
-def train(data: Path, name: str, settings: dict[str, Any], lr: float) -> list[dict[str, Any]]:
+def train(data: Path, name: str) -> list[dict[str, Any]]:
     from support.running.metrics import read_metrics
 
-    folder = ROOT / "runs" / "quality" / f"{data.stem}-{name}-{lr}".replace(" ", "-")
-    arguments = flags(BASE | settings | {"data.train": data, "optim.lr": lr, "train.out_dir": folder})
+    folder = ROOT / "runs" / "quality" / f"{data.stem}-{name}"
+    arguments = flags(BASE | CONTENDERS[name] | {"data.train": data, "train.out_dir": folder})
     if not (folder / "model").exists():
         environment = os.environ | {"OMP_NUM_THREADS": "1"}
         subprocess.run(
@@ -50,28 +50,12 @@ def main() -> None:
     parser.add_argument("data", type=Path)
     args = parser.parse_args()
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        runs = {
-            name: {lr: pool.submit(train, args.data, name, settings, lr) for lr in rates}
-            for name, (settings, rates) in CONTENDERS.items()
-        }
-    losses = {name: {lr: run.result()[-1]["val_loss"] for lr, run in rates.items()} for name, rates in runs.items()}
-    best = {name: min(rates, key=rates.__getitem__) for name, rates in losses.items()}
-    baseline = min(next(iter(losses.values())).values())
-    table(
-        ["", "validation loss", "against the first", "loss at each rate"],
-        *(
-            [name, f"{losses[name][lr]:.4f}", f"{losses[name][lr] / baseline - 1:+.1%}",
-             ", ".join(f"{rate:g}: {loss:.3f}" for rate, loss in losses[name].items())]
-            for name, lr in best.items()
-        ),
-    )  # fmt: skip
-    curves = {f"{name}, lr {lr:g}": runs[name][lr].result() for name, lr in best.items()}
-    plot(
-        {name: [records] for name, records in curves.items()},
-        ROOT / "docs" / "quantization.png",
-        ["val_loss"],
-        title=args.data.name,
-    )
+        runs = dict(zip(CONTENDERS, pool.map(partial(train, args.data), CONTENDERS), strict=True))
+    losses = {name: records[-1]["val_loss"] for name, records in runs.items()}
+    rows = [[name, f"{loss:.4f}", f"{loss / losses['floats'] - 1:+.1%}"] for name, loss in losses.items()]
+    table(["", "validation loss", "against floats"], *rows)
+    curves = {name: [records] for name, records in runs.items()}
+    plot(curves, ROOT / "docs" / "quantization.png", ["val_loss"], title=args.data.name)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """Our defaults against nanochat, tuned, on the same batches: python benchmarks/race.py NANOCHAT_CHECKOUT
 
-It takes about three hours on one core. With --only bottom, --only speed or --only top it runs that part alone.
+It takes about two and a half hours on one core. With --only bottom, --only speed or --only top it runs that part alone.
 """
 
 import argparse

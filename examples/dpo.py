@@ -38,7 +38,6 @@ from train import Method, Run, accumulating, as_micro_batch, clip_gradients, eva
 
 @dataclass
 class DPO(Method):
-    name = "DPO"
     answer_fields = ("chosen", "rejected")  # so a batch has two sequences for each row, in this order
     lr_factor = 0.1  # of SFT's learning rate: 2e-6 for a model of 100M weights or more, where the paper has 1e-6
 
@@ -48,6 +47,21 @@ class DPO(Method):
         """Both are (pairs, 2): log p(chosen | prompt) and log p(rejected | prompt)."""
         rewards = self.beta * (log_probs - reference)
         return rewards[:, 0] - rewards[:, 1]
+
+    def start(self, run: Run) -> None:
+        """All that the loss needs of the reference is two numbers for each pair. So no second model is kept."""
+        settings = run.config.train
+        batches = (
+            step_rows(run.plan.train, step, settings.batch_size, settings.seed, run.config.data.shuffle)
+            for step in range(settings.steps)
+        )
+        train_rows = sorted({row for rows in batches for row in rows})
+        self.val_rows = evenly_spaced(run.plan.val, settings.eval_rows)
+
+        say(f"Scoring {len(train_rows) + len(self.val_rows):,} pairs with the reference model.")
+        weights.load_pretrained(run.model, run.config, run.plan)  # a resume has not: its checkpoint is loaded next
+        self.reference = score_pairs(run, run.plan.train, train_rows)
+        self.val_reference = score_pairs(run, run.plan.val, self.val_rows)
 
     def step(self, run: Run, step: int) -> Metrics:
         world = run.world
@@ -66,21 +80,6 @@ class DPO(Method):
         run.optimizer.zero_grad()
         loss, margin, wins = world.mean(totals / pairs_per_rank)
         return {"loss": loss, "margin": margin, "wins": wins, "grad_norm": grad_norm, "tokens": batch.token_count}
-
-    def start(self, run: Run) -> None:
-        """All that the loss needs of the reference is two numbers for each pair. So no second model is kept."""
-        settings = run.config.train
-        batches = (
-            step_rows(run.plan.train, step, settings.batch_size, settings.seed, run.config.data.shuffle)
-            for step in range(settings.steps)
-        )
-        train_rows = sorted({row for rows in batches for row in rows})
-        self.val_rows = evenly_spaced(run.plan.val, settings.eval_rows)
-
-        say(f"Scoring {len(train_rows) + len(self.val_rows):,} pairs with the reference model.")
-        weights.load_pretrained(run.model, run.config, run.plan)  # also in a resume, whose checkpoint is loaded next
-        self.reference = score_pairs(run, run.plan.train, train_rows)
-        self.val_reference = score_pairs(run, run.plan.val, self.val_rows)
 
     def validate(self, run: Run) -> dict[str, float]:
         log_probs = score_pairs(run, run.plan.val, self.val_rows)

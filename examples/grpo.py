@@ -52,7 +52,6 @@ class Sample(NamedTuple):
 
 @dataclass
 class GRPO(Method):
-    name = "GRPO"
     lr_factor = 0.1  # of SFT's learning rate: 2e-6 for a model of 100M weights or more, where the paper has 1e-6
 
     group_size: int = key(8, "completions for each prompt", least=2)
@@ -80,7 +79,8 @@ class GRPO(Method):
         for prompts, samples in zip(accumulating(run, batch), sampled, strict=True):
             advantages = self.advantages(samples).flatten()
             useful = np.flatnonzero(advantages)  # the others need not be computed
-            examples = [samples[i].example for i in useful] or [NO_EXAMPLE]  # but FSDP needs a pass of every rank
+            # With none, this rank still makes its passes, on padding and for a gradient of 0: FSDP waits for them.
+            examples = [samples[i].example for i in useful] or [NO_EXAMPLE]
             log_probs = as_micro_batch(run, prompts.rows, *batch_of(examples)).log_probs(run.model)[: len(useful)]
             weights = np.array([advantages[i] / samples[i].length for i in useful], np.float32)
             loss = -(world.to_device(weights) * log_probs).sum() / samples_per_rank
@@ -114,7 +114,7 @@ class GRPO(Method):
         return samples
 
     def validate(self, run: Run) -> dict[str, float]:
-        """The mean reward of greedy answers. Its negative is the loss by which the best checkpoint is chosen."""
+        """The mean reward of greedy answers."""
         world = run.world
         rows = evenly_spaced(run.plan.val, run.config.train.eval_rows)
         at_once = run.config.rows_at_once(world.size) * self.group_size
@@ -125,7 +125,7 @@ class GRPO(Method):
                 samples = self.sample(run, run.plan.val, real_rows, temperature=0, seeds=[])
                 total += sum(sample.reward for sample in samples)
         (total,) = world.add_up(torch.tensor(total, device=world.device))
-        return {"val_loss": -total / len(rows), "val_reward": total / len(rows)}
+        return {"val_reward": total / len(rows)}
 
     def summary(self, run: Run, step: int, samples: list[Sample]) -> Metrics:
         """Over all ranks. `tied` is the share of the groups that teach nothing."""
@@ -161,26 +161,31 @@ class GRPO(Method):
 
     def start(self, run: Run) -> None:
         self.recent_ties: list[float] = []
-        if any(part.report.truncated for data in (run.plan.train, run.plan.val) for part in parts_of(data)):
-            raise UserError("data.seq_len cuts some of the right answers short; raise it, or leave it on auto")
+        for part in parts_of(run.plan.train) + parts_of(run.plan.val):
+            if part.report.truncated:
+                raise UserError("data.seq_len cuts some of the right answers short; raise it, or leave it on auto")
+            if "answer" in part.report.unused and not run.config.data.response_field:
+                raise UserError(
+                    "the rows have two answers; name the right one with --prompt_field and --response_field"
+                )
 
 
 def prompt_and_answer(data: Data, row: int) -> tuple[list[int], list[int]]:
     """The ids of an example, cut where its last answer begins."""
     (inputs,), (targets,) = data.batch([row])
-    start = max(np.flatnonzero(targets == IGNORE), default=-1) + 1
-    return inputs[: start + 1].tolist(), targets[start:].tolist()
+    start = max(np.flatnonzero(targets == IGNORE), default=-1) + 1  # the first target of that answer
+    return inputs[: start + 1].tolist(), targets[start:].tolist()  # input i comes just before target i
 
 
 @contextmanager
 def sampling(run: Run) -> Iterator[None]:
-    """Answers differ in length, so FSDP's ranks cannot gather weights in step. Each holds the whole model meanwhile."""
+    """Answers differ in length, so FSDP's ranks cannot gather weights in lockstep. So each holds the whole model."""
     is_sharded = run.config.uses_fsdp(run.world.size)
     model: Any = run.model
     blocks: list[Any] = blocks_of(model) if is_sharded else []
     with eval_mode(run):
         if is_sharded:
-            model.unshard()
+            model.unshard()  # the embedding and the head, which eval_mode shards again
         for block in blocks:
             block.set_reshard_after_forward(False)
             block.unshard()

@@ -14,6 +14,7 @@ import plot
 import train
 from model import Llama
 from support.reading.prompts import encode_prompt
+from support.running.method import parse_flags
 from support.running.resolve import resolve
 
 from dpo import DPO
@@ -320,6 +321,32 @@ def test_plot_does_not_take_two_values_of_a_flag_for_two_seeds(base, pairs, tmp_
     assert list(groups) == ["--beta=0.1", "--beta=0.5"]
 
 
+def test_a_method_of_ones_own_has_runs_of_its_own_and_typed_flags(base, questions, tmp_path, monkeypatch):
+    @dataclass
+    class Mine(train.Method):
+        normalize: bool = config.key(True, "")
+
+    given = flags(tmp_path / "plain", questions, settings_for(base, {"train.steps": 1}))
+    monkeypatch.setattr("sys.argv", ["mine.py", "--normalize", "false", *given])
+    settings, method = parse_flags(Mine)
+    assert method.normalize is False
+    train.train(settings)
+    with pytest.raises(ValueError, match='method has changed from "Method" to "Mine"'):
+        train.train(settings, method)
+    train.train(settings.replace({"train.out_dir": str(tmp_path / "mine")}), method)
+    assert len(plot.group_by_settings([plot.read_run(tmp_path / name) for name in ("plain", "mine")])) == 2
+
+
+def test_grpo_does_not_guess_which_of_two_answers_is_right(base, tmp_path):
+    data = write(
+        tmp_path / "rows.jsonl", [{"prompt": f"{i}", "completion": "It is 7.", "answer": "7"} for i in range(9)]
+    )
+    with pytest.raises(ValueError, match="two answers"):
+        started(GRPO(), data, settings_for(base))
+    run = started(GRPO(), data, settings_for(base, {"data.prompt_field": "prompt", "data.response_field": "answer"}))
+    assert run.plan.tokenizer.decode(prompt_and_answer(run.plan.train, 0)[1]).strip() == "7"
+
+
 def test_neither_needs_a_learning_rate(base, pairs, questions):
     settings = settings_for(base, {"optim.lr": None})
     usual = started(train.Method(), questions, settings).config.optim.lr
@@ -361,7 +388,7 @@ def test_the_command_gives_one_run_on_one_and_on_two_ranks_and_resumes(base, pai
     one, two = run("one", 1), run("two", 2)
     assert (weights_of(one)["norm.weight"] - weights_of(base)["norm.weight"]).abs().max() > 1e-3
     assert_same_weights(one, two, atol=1e-5)
-    for key in ("loss", "val_loss", "tokens"):
+    for key in ("loss", "val_loss", "val_reward", "tokens"):
         assert column(rows_of(two.parent), key) == pytest.approx(column(rows_of(one.parent), key), abs=1e-4)
     assert_same_weights(two, run("resumed", 2, f"--train.resume_from={tmp_path}/two/checkpoints/step_2"))
 

@@ -302,3 +302,9 @@ def test_the_branches_that_only_a_gpu_takes_compile_in_one_graph(extra):
     tokens = torch.zeros(2, 201, dtype=torch.long, device="meta")
     summed_cross_entropy(model.hidden(tokens), model.head_weight, tokens, model.logits).backward()
     assert all(p.grad.shape == p.shape for p in model.parameters())
+
+
+def test_a_dry_run_without_data_takes_its_length_from_the_tokens_per_parameter():
+    report = report_of("--model.depth=1", "--train.tokens_per_parameter=1000", "--train.batch_size=1")
+    parameters = int(report.split()[0].replace(",", ""))
+    assert f"{-(-1000 * parameters // 256):,} steps are" in report

@@ -74,7 +74,6 @@ class Groups(Examples):
         return int(np.diff(self.spans).sum()) // 2 - self.size * len(self)
 
     def count(self, rows: Sequence[int]) -> Counts:
-        """Where one example follows another, its first token is no target, and the token before it no input."""
-        tokens, targets = super().count(rows)
-        seams = (self.size - 1) * len(rows)
-        return Counts(tokens - seams, targets - seams)
+        examples = [example for row in rows for example in self.examples_of(row)]
+        tokens = sum(len(ids[:-1]) for ids, _ in examples)
+        return Counts(tokens, targets=sum(int((labels[1:] != IGNORE).sum()) for _, labels in examples))

@@ -20,7 +20,7 @@ from support.running.memory_advice import Job, ModelOnMeta, how_to_fit
 from support.running.messages import say
 from support.running.model_config import model_config
 from support.running.plan import Plan, open_tokenizer
-from support.running.resolve import config_of_init, from_other_keys, from_the_model, resolve
+from support.running.resolve import config_of_init, from_other_keys, from_the_model, resolve, typed_tokens
 
 MFU = 0.4
 H100_MEMORY = 79 * GB
@@ -44,14 +44,14 @@ def dry_run(given: Config, model_on_meta: ModelOnMeta) -> str:
     machine = _planned_machine(config, device, ranks, model.compute_dtype)
 
     tokens_per_step = plan.tokens_per_step if plan else config.train.batch_size * config.data.seq_len
-    steps = config.train.steps or math.ceil((config.train.tokens or RUN_TOKENS) / tokens_per_step)
+    parameters = sum(p.numel() for p in model.parameters())
+    steps = config.train.steps or math.ceil((typed_tokens(config, parameters) or RUN_TOKENS) / tokens_per_step)
     tokens = round(steps * tokens_per_step)
     flops = tokens * model.flops_per_token(config.data.seq_len)
 
     is_compiled = _would_compile(config, device, flops)
     job = Job(config, sizes, plan.train if plan else None, device, ranks, is_compiled, model_on_meta)
     needed = job.memory(config)
-    parameters = sum(p.numel() for p in model.parameters())
     mode = "compiled" if is_compiled else "eager"
     lines = [f"{parameters:,} parameters on {ranks} × {device.type}, {mode}. Memory per rank:"]
     lines += _memory_table(needed, model, device)
@@ -174,7 +174,7 @@ def _describe_checkpoints(config: Config, model: Model, steps: int) -> str:
 
 def _describe_assumptions(given: Config, config: Config) -> str:
     text = f"Without the data, this is for full sequences of {config.data.seq_len:,} tokens"
-    if not (given.train.steps or given.train.tokens):
+    if not (given.train.steps or given.train.tokens or given.train.tokens_per_parameter):
         text += f", and {RUN_TOKENS:,} tokens in all"
     if given.data.seq_len or not given.model.init:
         return f"{text}."

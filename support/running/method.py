@@ -4,18 +4,17 @@ import argparse
 import shlex
 import sys
 from dataclasses import asdict, dataclass, fields
-from typing import ClassVar, TypeVar, get_type_hints
+from typing import ClassVar, TypeVar
 
-from config import Config, Settings, parse
+from config import Config, Settings, checked_value, explain, parse, show
 from optim import Sophia, optimizer_class
 from support.running.messages import UserError, command
 
 
 @dataclass
 class MethodSettings:
-    """Each field of a subclass is a flag, and is declared with config.key."""
+    """A subclass that is a dataclass gets a flag for each field that it declares with config.key."""
 
-    name: ClassVar[str] = "next-token prediction"
     answer_fields: ClassVar[tuple[str, ...]] = ()  # if a row has several answers: each becomes a sequence of the batch
     lr_factor: ClassVar[float] = 1.0  # times the automatic learning rate
 
@@ -23,7 +22,11 @@ class MethodSettings:
         self.command = command("train")  # what starts it, for advice
 
     def check(self, config: Config) -> None:
-        """Refuse what cannot work, before any work."""
+        """Before any work: refuse what cannot work, and settle any flag that depends on the config."""
+
+    @property
+    def name(self) -> str:
+        return type(self).__name__
 
     @property
     def identity(self) -> Settings:
@@ -50,22 +53,17 @@ def parse_flags(method_class: type[AnyMethod]) -> tuple[Config, AnyMethod]:
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
-    types = get_type_hints(method_class)
-    for flag in fields(method_class):
-        rules = flag.metadata
-        text = f"{rules['help']} [{rules['default']}]"
-        parser.add_argument(f"--{flag.name}", type=types[flag.name], default=rules["default"], help=text)
-    own, others = parser.parse_known_args()
-    for flag in fields(method_class):
-        value, least, below = vars(own)[flag.name], flag.metadata["least"], flag.metadata["below"]
-        if isinstance(value, int | float) and not least <= value < below:
-            raise UserError(f"--{flag.name} must be at least {least} and below {below}, not {value}")
-    if not others:
-        parser.parse_args(["--help"])
+    keys = {flag.name: flag for flag in fields(method_class) if flag.metadata}
+    for name, flag in keys.items():
+        text = f"{explain(flag)} [{show(flag.metadata['default'])}]".replace("%", "%%")
+        parser.add_argument(f"--{name}", default=argparse.SUPPRESS, help=text)
+    own, others = parser.parse_known_args(sys.argv[1:] or ["--help"])
+    typed = vars(own)
+    values = {name: checked_value(name, keys[name], typed[name], "command line", is_typed=True) for name in typed}
+    method = method_class(**values)
+    method.command = shlex.join(["python", sys.argv[0], *(f"--{name}={word}" for name, word in typed.items())])
 
-    config = parse(others, unnamed=method_class.name.lower())
+    config = parse(others or ["--config="], unnamed=method.name.lower())
     if config.train.dry_run:
-        raise UserError(f"train.dry_run estimates train.py alone, and not {method_class.name}")
-    method = method_class(**vars(own))
-    method.command = shlex.join(["python", sys.argv[0], *(f"--{name}={value}" for name, value in vars(own).items())])
+        raise UserError(f"train.dry_run estimates train.py alone, and not {method.name}")
     return config, method

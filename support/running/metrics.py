@@ -78,7 +78,7 @@ class Log(ExitStack):
         self.bar.update(step - self.bar.n)
         if step and not self.is_live:
             say(str(self.bar))
-        if "val_loss" in values:
+        if any(key.startswith("val_") for key in values):
             say(f"step {step}: validation {_describe_validation(values)}")
         record = {"step": step} | values
         if self.file:

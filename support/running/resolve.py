@@ -80,7 +80,7 @@ def resolve(
     tokenizer = open_tokenizer(config, pretrained, is_new=not stored)
     config = _fill(config, kept, {"model.vocab_size": _grown_vocabulary(base, tokenizer.vocab_size)})
 
-    config = _fill(config, kept, {"data.seq_len": AUTO})  # a stored run's, at which its data was read
+    config = _keep(config, kept, "data.seq_len")  # at which a stored run's data was read
     context = model_config(config, tokenizer.vocab_size, base).max_seq_len
     train, val, seq_len = load_data(config, tokenizer, context, method.answer_fields)
     config = _fill(config, kept, {"data.seq_len": seq_len})
@@ -99,7 +99,7 @@ def resolve(
     config = _fill(config, kept, {"train.steps": _steps(config, len(train), tokens_per_step, parameters)})
     if config.privacy.is_on:
         config = _fill(config, kept, {"privacy.delta": private_run.default_delta(len(train))})
-        config = _fill(config, kept, {"privacy.noise_multiplier": AUTO})  # the kept one, which spares the search
+        config = _keep(config, kept, "privacy.noise_multiplier")  # which spares the search
         noise = config.privacy.noise_multiplier or private_run.least_noise(config, len(train))
         config = config.replace({"privacy.noise_multiplier": noise})
         private_run.planned_epsilon(config, len(train))
@@ -121,6 +121,11 @@ def _fill(config: Config, kept: Settings, chosen: Mapping[str, object]) -> Confi
     """What is typed wins over what a stored run has `kept`, and that over what is `chosen` today."""
     now = config.flat()
     return config.replace({key: kept.get(key, value) for key, value in chosen.items() if now[key] is AUTO})
+
+
+def _keep(config: Config, kept: Settings, key: str) -> Config:
+    """A stored run's value, if there is one and none is typed. Otherwise the key stays on auto for now."""
+    return _fill(config, kept, {key: AUTO})
 
 
 # From other keys.
@@ -257,9 +262,11 @@ def from_the_model(
         config = config.replace({"model.revision": pretrained.revision})
     if adapter:
         config = _from_the_adapter(config, adapter)
-    chosen: dict[str, object] = {"model.vocab_size": AUTO} if base else {}  # a stored run's, if there is one
+    if base:
+        config = _keep(config, kept, "model.vocab_size")
     if "model.patch_size" in kept:  # a stored MEGABYTE has a weight for each of its positions
-        chosen["model.max_seq_len"] = AUTO
+        config = _keep(config, kept, "model.max_seq_len")
+    chosen: dict[str, object] = {}
     if isinstance(base, LlamaConfig) and config.model.rope_scaling_factor and not base.rope_scaling:
         chosen[f"model.{ROPE_PREFIX}original_max_position_embeddings"] = base.max_seq_len
         chosen["model.max_seq_len"] = int(base.max_seq_len * max(1, config.model.rope_scaling_factor))
@@ -284,13 +291,16 @@ def _attention(config: Config, kept: Settings) -> Settings:
     preset = PRESETS[model.preset]
     if not isinstance(preset, LlamaConfig) or preset.vocab_size:
         return {}
+    neither = {"model.attention_bias": False, "model.qk_norm": False}
+    is_typed = model.attention_bias or model.qk_norm or model.qkv_bias  # no other tool opens two of these together
+    if kept or is_typed:
+        return neither
     dim = model.dim or preset.dim
     wanted = recipe.attention_for(recipe.RECIPES[config.train.recipe], dim)
-    if kept or model.attention_bias or model.qk_norm or model.qkv_bias:  # no other tool opens two of these together
-        wanted = None
-    if wanted == "attention_bias" and dim % (model.n_heads or preset.n_heads):  # transformers' Llama refuses that
-        wanted = None
-    return {f"model.{name}": name == wanted for name in ("attention_bias", "qk_norm")}
+    heads_divide_dim = dim % (model.n_heads or preset.n_heads) == 0  # which transformers needs of a Llama
+    if wanted is None or (wanted == "attention_bias" and not heads_divide_dim):
+        return neither
+    return neither | {f"model.{wanted}": True}
 
 
 def _grown_vocabulary(base: ModelConfig | None, tokens: int) -> int | None:
@@ -315,11 +325,16 @@ def _tokens_per_step(config: Config, train: Data) -> float:
     return config.train.batch_size * config.data.seq_len
 
 
-def _steps(config: Config, sequences: int, tokens_per_step: float, parameters: int) -> int:
+def typed_tokens(config: Config, parameters: int) -> float | None:
+    """The run's length, if that is given in tokens."""
     if config.train.tokens_per_parameter:
-        return math.ceil(config.train.tokens_per_parameter * parameters / tokens_per_step)
-    if config.train.tokens:
-        return math.ceil(config.train.tokens / tokens_per_step)
+        return config.train.tokens_per_parameter * parameters
+    return config.train.tokens
+
+
+def _steps(config: Config, sequences: int, tokens_per_step: float, parameters: int) -> int:
+    if tokens := typed_tokens(config, parameters):
+        return math.ceil(tokens / tokens_per_step)
     return math.ceil((config.train.epochs or 1) * sequences / config.train.batch_size)
 
 

@@ -23,7 +23,7 @@ def upgrade(manifest: Info) -> Info:
 
 def _from_version_1(manifest: Info) -> Info:
     settings = BEFORE_THE_KEY | manifest["settings"]
-    identity = {"method": "next-token prediction"} | BEFORE_THE_KEY | manifest["identity"]
+    identity = {"method": "Method"} | BEFORE_THE_KEY | manifest["identity"]
     steps = manifest.get("steps") or settings["train.steps"]  # which 0.1 did not record if it was given in epochs
 
     # What was chosen for the run, and is a resolved setting today.
