@@ -1,8 +1,8 @@
 """A DPO step with LoRA beside TRL's: python benchmarks/dpo_speed.py gsm8k_train.jsonl
 
-SmolLM2-135M-Instruct, with rank 8 on all seven projections, takes the same batches of 4 pairs on both sides. A
+SmolLM2-135M-Instruct, with rank 8 on all seven projections, takes the same batches of 2 pairs on both sides. A
 question's own solution is chosen, and the next question's is rejected. Each step includes its pass of the reference.
-TRL is spared its default of activation checkpointing, which costs it time, in all but one row.
+Both are eager. TRL runs with and without its default of activation checkpointing.
 """
 
 import json
@@ -17,7 +17,7 @@ import torch
 from harness import DEVICE, ROOT, Work, our_run, race, table
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-SIZE = 4
+SIZE = 2
 PAIRS = 64
 
 
@@ -33,13 +33,13 @@ def write_pairs(source: str, path: Path) -> None:
             print(json.dumps(pair), file=file)
 
 
-def ours(path: Path, compiled: bool) -> Work:
+def ours(path: Path) -> Work:
     sys.path.insert(0, str(ROOT / "examples"))
     from dpo import DPO, score_pairs
 
     method = DPO()
     settings = {"model.init": MODEL, "lora.rank": 8, "data.train": path, "data.val_fraction": 0, "data.shuffle": False}
-    run = our_run(settings | {"train.batch_size": SIZE, "train.compile": compiled}, method=method)
+    run = our_run(settings | {"train.batch_size": SIZE, "train.compile": False}, method=method)
     steps = count(1)
 
     def work() -> int:
@@ -96,8 +96,7 @@ def main(source: str) -> None:
         contenders = {
             "TRL": partial(theirs, path, False),
             "TRL, with its checkpointing": partial(theirs, path, True),
-            "flatllama, eager": partial(ours, path, False),
-            "flatllama, compiled": partial(ours, path, True),
+            "flatllama": partial(ours, path),
         }
         results = race(dict(contenders), rounds=3, seconds=0)
     rows = [[name, f"{r.rate:.3f}", r.against(results["TRL"]), f"{r.memory_mb:,.0f}"] for name, r in results.items()]

@@ -1,5 +1,6 @@
 """Contenders side by side: each in a process of its own, so that peak memory is its own, and timed in turns."""
 
+import atexit
 import logging
 import multiprocessing
 import os
@@ -90,6 +91,7 @@ def race(contenders: dict[str, Callable[[], Work]], rounds: int = 5, seconds: fl
         pipes[name], far_end = context.Pipe()
         context.Process(target=_serve, args=(prepare, far_end)).start()
         far_end.close()
+        atexit.register(pipes[name].close)  # if one contender dies, the others must not wait for ever
         pipes[name].send(0)
         pipes[name].recv()
         results[name] = Result(time.perf_counter() - started)
