@@ -205,6 +205,14 @@ def batch_of(examples: Sequence[np.ndarray]) -> Batch:
     return _padded(inputs, targets, MIN_LENGTH)
 
 
+def counts_of(examples: Sequence[np.ndarray]) -> Counts:
+    tokens = targets = 0
+    for ids, labels in examples:
+        tokens += len(ids[:-1])
+        targets += int((labels[1:] != IGNORE).sum())
+    return Counts(tokens, targets)
+
+
 @dataclass(frozen=True, eq=False)
 class Examples:
     """The same calls as a Corpus, for rows of unequal length that have a loss only on their answers."""
@@ -233,12 +241,7 @@ class Examples:
         return ids_and_labels // 2 - len(self)
 
     def count(self, rows: Sequence[int]) -> Counts:
-        tokens = targets = 0
-        for row in rows:
-            ids, labels = self[row]
-            tokens += len(ids[:-1])
-            targets += int((labels[1:] != IGNORE).sum())
-        return Counts(tokens, targets)
+        return counts_of([self[row] for row in rows])
 
 
 def pad_to_bucket(inputs: np.ndarray, targets: np.ndarray, max_length: int) -> Batch:

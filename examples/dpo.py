@@ -59,7 +59,8 @@ class DPO(Method):
         self.val_rows = evenly_spaced(run.plan.val, settings.eval_rows)
 
         say(f"Scoring {len(train_rows) + len(self.val_rows):,} pairs with the reference model.")
-        weights.load_pretrained(run.model, run.config, run.plan)  # a resume has not: its checkpoint is loaded next
+        # A resumed run has not loaded the starting weights. Its checkpoint replaces them once this has returned.
+        weights.load_pretrained(run.model, run.config, run.plan)
         self.reference = score_pairs(run, run.plan.train, train_rows)
         self.val_reference = score_pairs(run, run.plan.val, self.val_rows)
 

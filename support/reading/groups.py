@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from data import IGNORE, NO_EXAMPLE, Batch, Counts, Examples, Rows, batch_of
+from data import IGNORE, NO_EXAMPLE, Batch, Counts, Examples, Rows, batch_of, counts_of
 from support.reading.fields import LeftOut, Row, filled, quoted
 from support.reading.layouts import Layout
 from support.reading.turns import holds_turns
@@ -74,6 +74,4 @@ class Groups(Examples):
         return int(np.diff(self.spans).sum()) // 2 - self.size * len(self)
 
     def count(self, rows: Sequence[int]) -> Counts:
-        examples = [example for row in rows for example in self.examples_of(row)]
-        tokens = sum(len(ids[:-1]) for ids, _ in examples)
-        return Counts(tokens, targets=sum(int((labels[1:] != IGNORE).sum()) for _, labels in examples))
+        return counts_of([example for row in rows for example in self.examples_of(row)])
