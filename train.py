@@ -19,7 +19,7 @@ from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 import torch
@@ -43,7 +43,6 @@ from support.running import compiling, diagnostics, hardware, memory, memory_adv
 from support.running.coordination import World
 from support.running.dry_run import dry_run
 from support.running.messages import UserError, as_user_error, clear_errors, say
-from support.running.method import MethodSettings
 from support.running.monitor import Metrics, Monitor, is_due, require_gradients
 from support.running.plan import Plan
 from support.running.private_folder import PrivateRunFolder
@@ -84,11 +83,18 @@ def train_step(run: Run, step: int) -> Metrics:
     return {"loss": run.world.mean(total_loss), "grad_norm": grad_norm, "tokens": batch.token_count}
 
 
-class Method(MethodSettings):
+@dataclass
+class Method:
     """A way to train. This one predicts the next token. DPO and GRPO, in examples/, are subclasses."""
 
+    answer_fields: ClassVar[tuple[str, ...]] = ()  # if a row has several answers: each becomes a sequence of the batch
+    lr_factor: ClassVar[float] = 1.0  # times the automatic learning rate
+
+    def check(self, config: Config) -> None:
+        """Before any work: refuse what cannot work, and settle any field that depends on the config."""
+
     def start(self, run: Run) -> None:
-        """Before the first step, and before a resume loads its checkpoint."""
+        """Before the first step. The model has the weights that the run began with, even if it is about to resume."""
 
     def step(self, run: Run, step: int) -> Metrics:
         return train_step(run, step)
@@ -118,7 +124,7 @@ def train(user_config: Config, method: Method | None = None) -> Path:
         folder.find_checkpoint(config, plan, device)  # the newest. One of other data or another model is refused
         if folder.step < config.train.steps:  # folder.step is the last one that was saved, or 0
             with memory_advice.advice_when_out(config, plan, world, model_on_meta):
-                run = set_up(config, plan, world, is_resuming=folder.checkpoint is not None)
+                run = set_up(config, plan, world)
                 method.start(run)
                 folder.restore(run.model, run.optimizer)  # from that checkpoint, if there is one
                 loop(run, method, folder)  # which saves when it ends, and so moves folder.step
@@ -144,7 +150,7 @@ def process_group(device: torch.device) -> Iterator[World]:
 # The model and its optimizer.
 
 
-def set_up(config: Config, plan: Plan, world: World, is_resuming: bool = False) -> Run:
+def set_up(config: Config, plan: Plan, world: World) -> Run:
     hardware.tune_for_training(world.device, config.train.activation_checkpointing)  # TF32, and a CPU's allocator
     compiler = hardware.find_compiler(world.device) if config.train.compile else None
 
@@ -164,11 +170,11 @@ def set_up(config: Config, plan: Plan, world: World, is_resuming: bool = False) 
         shard(model, world, shards=config.shard_count(world.size))  # by default, over all ranks
     allocate(model, world.device)  # memory for this rank's shards
 
-    if not plan.pretrained:  # initialization: the values that model.py's constructors set, with the recipe's stds
+    if plan.pretrained:
+        weights.load_pretrained(model, config, plan)
+    else:  # initialization: the values that model.py's constructors set, with the recipe's stds
         init = recipe.RECIPES[config.train.recipe].init._replace(output_scale=config.train.output_init)
         weights.initialize(model, init, config.train.seed)
-    elif config.has_lora or not is_resuming:  # a checkpoint has all the weights, except those that LoRA freezes
-        weights.load_pretrained(model, config, plan)
 
     optimizer = make_optimizer(config, model, compiler)
     start_up.announce(config, plan, world, model, is_compiled=compiler is not None)
@@ -566,7 +572,7 @@ def main() -> None:
     with clear_errors():
         config = parse(sys.argv[1:])
         if config.train.dry_run:
-            print(dry_run(config, model_on_meta))
+            print(dry_run(config, model_on_meta, Method()))
         else:
             train(config)
 

@@ -86,7 +86,7 @@ def _paragraphs(source: Path) -> list[str]:
 
 
 def resolved(settings: Settings) -> tuple[config.Config, Plan]:
-    return resolve(config.parse(flags(EVERY_RUN | settings)), None, ranks=1, device=DEVICE)
+    return resolve(config.parse(flags(EVERY_RUN | settings)), None, ranks=1, device=DEVICE, method=train.Method())
 
 
 def folder_for(*identity: object) -> Path:

@@ -29,7 +29,6 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 from config import Config, key
 from data import Data, evenly_spaced, micro_batches, step_rows
-from support.running import weights
 from support.running.messages import clear_errors, say
 from support.running.method import check_post_training, parse_flags
 from support.running.monitor import Metrics
@@ -59,8 +58,6 @@ class DPO(Method):
         self.val_rows = evenly_spaced(run.plan.val, settings.eval_rows)
 
         say(f"Scoring {len(train_rows) + len(self.val_rows):,} pairs with the reference model.")
-        # A resumed run has not loaded the starting weights. Its checkpoint replaces them once this has returned.
-        weights.load_pretrained(run.model, run.config, run.plan)
         self.reference = score_pairs(run, run.plan.train, train_rows)
         self.val_reference = score_pairs(run, run.plan.val, self.val_rows)
 

@@ -180,7 +180,7 @@ def this_world(device="cpu"):
 def resolved(data, settings=None, world=None):
     """A run's config and plan."""
     world = world or this_world()
-    return resolve(config.parse(flags("unused", data, settings)), None, world.size, world.device)
+    return resolve(config.parse(flags("unused", data, settings)), None, world.size, world.device, train.Method())
 
 
 def set_up(data, settings=None, world=None):

@@ -26,7 +26,8 @@ CPU = torch.device("cpu")
 
 
 def report_of(*arguments):
-    return train.dry_run(config.parse(["--train.dry_run=true", *map(str, arguments)]), train.model_on_meta)
+    given = config.parse(["--train.dry_run=true", *map(str, arguments)])
+    return train.dry_run(given, train.model_on_meta, train.Method())
 
 
 def dry_run(*arguments):

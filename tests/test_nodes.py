@@ -64,7 +64,8 @@ def test_a_step_of_a_big_config_traces_on_fake_tensors(tmp_path, monkeypatch, na
     (tmp_path / "ids.jsonl").write_text(f"{json.dumps({'token_ids': [1] * 8193})}\n" * ranks)
     world = train.World(torch.device("cpu"), 0, ranks)
     words = ["--config", name, f"--train.batch_size={ranks}", "--train.compile=false", "--data.val_fraction=0"]
-    settings, plan = resolve(config.parse([*words, f"--data.train={tmp_path}/ids.jsonl"]), None, ranks, world.device)
+    given = config.parse([*words, f"--data.train={tmp_path}/ids.jsonl"])
+    settings, plan = resolve(given, None, ranks, world.device, train.Method())
     shapes = train.model_on_meta(settings, plan.model_config, world.device)
     # Fake tensors have no values, so take the branches of a GPU, which never look at any.
     monkeypatch.setattr(FakeTensor, "is_cpu", False, raising=False)

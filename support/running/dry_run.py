@@ -3,7 +3,7 @@
 import math
 import os
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
@@ -22,6 +22,9 @@ from support.running.model_config import model_config
 from support.running.plan import Plan, open_tokenizer
 from support.running.resolve import config_of_init, from_other_keys, from_the_model, resolve, typed_tokens
 
+if TYPE_CHECKING:
+    from train import Method
+
 MFU = 0.4
 H100_MEMORY = 79 * GB
 CUDA_HOST_MEMORY = 4000 * MB  # torch's CUDA libraries, and the compiler
@@ -36,10 +39,10 @@ class Machine(NamedTuple):
     peak_flops: float | None  # of all ranks together, if that is known
 
 
-def dry_run(given: Config, model_on_meta: ModelOnMeta) -> str:
+def dry_run(given: Config, model_on_meta: ModelOnMeta, method: "Method") -> str:
     ranks = given.train.dry_run_ranks or int(os.environ.get("WORLD_SIZE", 1))
     device = _planned_device(given)
-    config, sizes, plan = _resolve(given, ranks, device)
+    config, sizes, plan = _resolve(given, ranks, device, method)
     model = model_on_meta(config, sizes, device)
     machine = _planned_machine(config, device, ranks, model.compute_dtype)
 
@@ -107,12 +110,14 @@ def _would_compile(config: Config, device: torch.device, flops: float) -> bool:
     return wants_to and (_is_absent(device) or not hardware.compiler_lacks(device))
 
 
-def _resolve(given: Config, ranks: int, device: torch.device) -> tuple[Config, ModelConfig, Plan | None]:
+def _resolve(
+    given: Config, ranks: int, device: torch.device, method: "Method"
+) -> tuple[Config, ModelConfig, Plan | None]:
     """As the run would, or else without a plan."""
     try:
         if given.data.train and find_files(given.data.train):
             _require_tokenizer(given)
-            config, plan = resolve(given, None, ranks, device)
+            config, plan = resolve(given, None, ranks, device, method)
             return config, plan.model_config, plan
     except OSError as error:  # a config may name files that are yet to come
         say(f"note: the data is not counted, since {error}")

@@ -1,48 +1,19 @@
-"""What a way to train tells the rest of a run, and its flags. `Method` in train.py adds the step to this."""
+"""The flags of a way to train. A subclass of train.Method gets one for each field that it declares with config.key."""
 
 import argparse
 import shlex
 import sys
-from dataclasses import asdict, dataclass, fields
-from typing import ClassVar, TypeVar
+from dataclasses import asdict, fields
+from typing import TYPE_CHECKING, TypeVar
 
 from config import Config, Settings, checked_value, explain, parse, show
 from optim import Sophia, optimizer_class
 from support.running.messages import UserError, command
 
+if TYPE_CHECKING:
+    from train import Method
 
-@dataclass
-class MethodSettings:
-    """A subclass that is a dataclass gets a flag for each field that it declares with config.key."""
-
-    answer_fields: ClassVar[tuple[str, ...]] = ()  # if a row has several answers: each becomes a sequence of the batch
-    lr_factor: ClassVar[float] = 1.0  # times the automatic learning rate
-
-    def __post_init__(self) -> None:
-        self.command = command("train")  # what starts it, for advice
-
-    def check(self, config: Config) -> None:
-        """Before any work: refuse what cannot work, and settle any flag that depends on the config."""
-
-    @property
-    def name(self) -> str:
-        return type(self).__name__
-
-    @property
-    def identity(self) -> Settings:
-        """A run resumes only with the same."""
-        return {"method": self.name} | {f"--{name}": value for name, value in asdict(self).items()}
-
-
-def check_post_training(method: MethodSettings, config: Config) -> None:
-    """For a method that goes on from a trained model, with another loss than the cross-entropy."""
-    if not config.model.init:
-        raise UserError(f"{method.name} goes on from a fine-tuned model; set model.init")
-    if config.optim.name and issubclass(optimizer_class(config.optim.name), Sophia):
-        raise UserError(f"{method.name} cannot be combined with sophia, whose curvature is the cross-entropy's")
-
-
-AnyMethod = TypeVar("AnyMethod", bound=MethodSettings)
+AnyMethod = TypeVar("AnyMethod", bound="Method")
 
 
 def parse_flags(method_class: type[AnyMethod]) -> tuple[Config, AnyMethod]:
@@ -60,10 +31,31 @@ def parse_flags(method_class: type[AnyMethod]) -> tuple[Config, AnyMethod]:
     own, others = parser.parse_known_args(sys.argv[1:] or ["--help"])
     typed = vars(own)
     values = {name: checked_value(name, keys[name], typed[name], "command line", is_typed=True) for name in typed}
-    method = method_class(**values)
-    method.command = shlex.join(["python", sys.argv[0], *(f"--{name}={word}" for name, word in typed.items())])
 
-    config = parse(others or ["--config="], unnamed=method.name.lower())
+    config = parse(others or ["--config="], unnamed=method_class.__name__.lower())
     if config.train.dry_run:
-        raise UserError(f"train.dry_run estimates train.py alone, and not {method.name}")
-    return config, method
+        raise UserError(f"train.dry_run estimates train.py alone, and not {method_class.__name__}")
+    return config, method_class(**values)
+
+
+def check_post_training(method: "Method", config: Config) -> None:
+    """For a method that goes on from a trained model, with another loss than the cross-entropy."""
+    name = type(method).__name__
+    if not config.model.init:
+        raise UserError(f"{name} goes on from a fine-tuned model; set model.init")
+    if config.optim.name and issubclass(optimizer_class(config.optim.name), Sophia):
+        raise UserError(f"{name} cannot be combined with sophia, whose curvature is the cross-entropy's")
+
+
+def identity_of(method: "Method") -> Settings:
+    """A run resumes only with the same."""
+    return {"method": type(method).__name__} | {f"--{name}": value for name, value in asdict(method).items()}
+
+
+def command_for(method: "Method") -> str:
+    """What the user would type to train in this way, for advice."""
+    if type(method).__name__ == "Method":
+        return command("train")
+    values = {flag.name: getattr(method, flag.name) for flag in fields(method) if flag.metadata}
+    flags = [f"--{name}={value if isinstance(value, str) else show(value)}" for name, value in values.items()]
+    return shlex.join(["python", sys.argv[0], *flags])

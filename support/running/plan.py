@@ -4,6 +4,7 @@ import zlib
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -16,8 +17,11 @@ from support.reading import chat
 from support.running import hardware
 from support.running.coordination import World, check_agreement
 from support.running.messages import UserError, as_user_error
-from support.running.method import MethodSettings
+from support.running.method import identity_of
 from tokenizer import Message, Tokenizer, load_tokenizer
+
+if TYPE_CHECKING:
+    from train import Method
 
 PRETRAINED_KEY = "flatllama_pretrained"  # in the config.json of a model that train.py has pretrained
 # Nodes may keep their files in different places. What the files hold is compared.
@@ -37,13 +41,13 @@ class Plan:
     pretrained: Weights | None  # model.init
     adapter: Adapter | None  # lora.init
     is_ours: bool  # whether the model is pretrained by train.py, in this run or an earlier one
-    method: MethodSettings
+    method: "Method"
 
     @cached_property
     def identity(self) -> Settings:
         """What must be the same for a run to resume, and on all of its ranks. Checkpoints store these keys."""
         return {
-            **self.method.identity,
+            **identity_of(self.method),
             "the tokenizer": self.tokenizer.vocabulary_fingerprint,  # other ids show in the training data
             **{f"model.{key}": value for key, value in asdict(self.model_config).items()},
             "the model to start from": self.pretrained and self.pretrained.fingerprint(),  # all that some runs store

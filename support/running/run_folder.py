@@ -33,6 +33,7 @@ from support.running import checkpoint, code_copy, metrics
 from support.running.checkpoint import Info
 from support.running.coordination import check_agreement, is_rank_zero, on_rank_zero, together
 from support.running.messages import UserError, command, say, writing
+from support.running.method import command_for
 from support.running.metrics import Log, Record
 from support.running.plan import PRETRAINED_KEY, Plan
 from support.running.resolve import Stored
@@ -380,7 +381,7 @@ class RunFolder(ExitStack):
         words = ["--config", f"{self.path}/config.toml", "--train.resume_from", str(healthy)]
         words += ["--train.out_dir", f"{self.path.resolve()}-back-from-{self.step}"]
         words += [f"--{key}={settings[key] / 2:g}" for key in ("optim.lr", "schedule.final_lr")]
-        going_back = f"{self.plan.method.command} {shlex.join(words)}"
+        going_back = f"{command_for(self.plan.method)} {shlex.join(words)}"
         return f"{again}To go back to a healthy checkpoint, with a lower learning rate:\n  {going_back}"
 
     # The result.
