@@ -23,9 +23,9 @@ from support.reading.files import (
     has_suffix,
     text_blocks,
 )
-from support.reading.groups import GroupFields
 from support.reading.layouts import ALL_LAYOUTS, LAYOUTS, OTHER_FIELDS, Layout, layout_of
 from support.reading.rows import Rows, read_rows
+from support.reading.several_answers import AnswerFields
 from support.reading.token_store import cache_root
 from support.running.messages import UserError
 
@@ -61,7 +61,7 @@ class Reading:
     exclude: tuple[str, ...] = ()
     ours: tuple[Path, ...] = ()  # the run's folder and the cache, which are never data
     is_private: bool = False
-    group: GroupFields | None = None  # if each row has several answers
+    answer_fields: AnswerFields | None = None  # if each row has several answers
 
     def __post_init__(self) -> None:
         if len(self.fields) == 1 or (self.fields and self.raw):
@@ -74,7 +74,7 @@ class Reading:
     @property
     def named(self) -> Layout:
         """The columns that make examples of a file, whatever others it has."""
-        return self.group.answers if self.group else self.fields
+        return self.answer_fields.answers if self.answer_fields else self.fields
 
     @property
     def wanted(self) -> list[Layout]:
@@ -86,19 +86,20 @@ class Reading:
         return read_rows(path, self.wanted, OTHER_FIELDS, progress, self.encoding)
 
 
-def reading_of(config: "Config", answer_fields: Layout = ()) -> Reading:
+def reading_of(config: "Config", answers: Layout = ()) -> Reading:
     data = config.data
     if data.weights and (len(data.weights) != len(data.train) or min(data.weights) < 0 or not any(data.weights)):
         raise UserError("data.weights needs one number for each entry of data.train, none negative and not all 0")
     fields = tuple(name for name in (data.prompt_field, data.response_field) if name)
-    group = None
-    if answer_fields:
+    answer_fields = None
+    if answers:
         if data.response_field:
-            raise UserError(f"the answers are in {quoted(answer_fields)}; remove data.response_field")
-        fields, group = (), GroupFields(data.prompt_field or "prompt", answer_fields)
+            raise UserError(f"the answers are in {quoted(answers)}; remove data.response_field")
+        fields = ()
+        answer_fields = AnswerFields(data.prompt_field or "prompt", answers)
     return Reading(
         fields=fields,
-        group=group,
+        answer_fields=answer_fields,
         text_field=data.text_field,
         encoding=data.encoding,
         token_dtype=data.token_dtype,

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from data import IGNORE, Data, Examples, Mixture, parts_of
-from support.reading.groups import Groups
+from support.reading.several_answers import MultiAnswerExamples
 from tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -72,7 +72,7 @@ def describe_data(config: "Config", train: Data, val: Data, tokenizer: Tokenizer
     examples = next((part for part in parts_of(train) if isinstance(part, Examples)), None)
     if examples is not None:
         lines.append(f"{_counted(len(examples), 'example')}. The first, with its ⟦trained part⟧:")
-        first = examples.examples_of(0) if isinstance(examples, Groups) else [examples[0]]
+        first = examples.examples_of(0) if isinstance(examples, MultiAnswerExamples) else [examples[0]]
         lines += [_show_example(example, tokenizer) for example in first]
     return "\n".join(lines)
 

@@ -27,10 +27,10 @@ from support.reading.chat import Refused, template_of
 from support.reading.documents import read_documents
 from support.reading.fields import LeftOut, Row, quoted
 from support.reading.files import BLOCK, Progress, absolute
-from support.reading.groups import Groups, join_examples, one_row_for_each_answer
 from support.reading.kinds import Reading, Survey
 from support.reading.layouts import ALL_LAYOUTS, Layout, interpret, layout_of
 from support.reading.report import Report
+from support.reading.several_answers import MultiAnswerExamples, join_examples, one_row_for_each_answer
 from support.reading.token_store import Shard, cache_root, cached, join
 from support.reading.turns import check_turn_keys
 from support.running.messages import UserError, as_user_error
@@ -78,9 +78,10 @@ def load(request: Request) -> Corpus | Examples:
     found, tokenizer, seq_len = request.found, request.tokenizer, request.seq_len
     if request.reading.raw and (tokenizer.vocab_size, tokenizer.eos_id) != (257, 256):
         raise UserError("raw bytes need the bytes tokenizer")
-    group = request.reading.group
-    if group and not found.columns.issuperset(group.answers):
-        raise UserError(f"{', '.join(request.sources)}: expected rows with {quoted((group.prompt, *group.answers))}")
+    answer_fields = request.reading.answer_fields
+    if answer_fields and not found.columns.issuperset(answer_fields.answers):
+        expected = quoted((answer_fields.prompt, *answer_fields.answers))
+        raise UserError(f"{', '.join(request.sources)}: expected rows with {expected}")
     shards = [Shard(file, request.reading.token_dtype) for file in found.files] if found.kind == "tokens" else []
 
     report, arrays = _tokenize_or_find_cached(request)
@@ -94,8 +95,8 @@ def load(request: Request) -> Corpus | Examples:
         ends = report.index["sequences"][:, 0].cumsum()
         spans = np.lib.stride_tricks.sliding_window_view(np.append(0, ends), 2)  # (examples, 2): start and end
         tokens = arrays["sequences"].view("<i4")
-        if group:
-            return Groups(tokens, spans, report.fingerprint, report, size=len(group.answers))
+        if answer_fields:
+            return MultiAnswerExamples(tokens, spans, report.fingerprint, report, size=len(answer_fields.answers))
         return Examples(tokens, spans, report.fingerprint, report)
     id_type = _id_type(tokenizer)
     if found.kind == "tokens":
@@ -117,7 +118,7 @@ def _tokenize_or_find_cached(request: Request) -> tuple[Report, dict[str, np.nda
         tokenizer.chat_fingerprint if found.kind == "examples" else tokenizer.fingerprint,
         [found.kind, reading.fields, reading.text_field, reading.encoding, reading.token_dtype, reading.raw],
         bool(request.allow_lossy),
-        reading.group,
+        reading.answer_fields,
     ]
     return cached(cache_root(request.cache_dir), recipe, found.files, request.seq_len, names, partial(_write, request))
 
@@ -212,11 +213,13 @@ def _encode_job(file: str, items: list[Item]) -> JobResult:
 def _encode(request: Request, item: Item, texts: list[str], report: Report) -> Encoded:
     tokenizer, content = request.tokenizer, item.content
     if isinstance(content, dict):
-        group = request.reading.group
-        rows = one_row_for_each_answer(content, group) if group else [(content, request.reading.fields)]
+        answer_fields = request.reading.answer_fields
+        rows = [(content, request.reading.fields)]
+        if answer_fields:
+            rows = one_row_for_each_answer(content, answer_fields)
         examples = [_encode_example(request, row, fields, texts, report) for row, fields in rows]
         examples = _fit_examples(examples, request.seq_len, report)
-        return Encoded("sequences", join_examples(examples) if group else examples[0], True)
+        return Encoded("sequences", join_examples(examples) if answer_fields else examples[0], True)
     if isinstance(content, np.ndarray):
         return _take_ids(request, content, item.is_last_part, report)
 

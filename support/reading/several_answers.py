@@ -20,23 +20,23 @@ from support.running.messages import UserError
 START = -1  # the first label of each example but a row's first. A first label is never a target
 
 
-class GroupFields(NamedTuple):
+class AnswerFields(NamedTuple):
     prompt: str
     answers: tuple[str, ...]
 
 
-def one_row_for_each_answer(row: Row, group: GroupFields) -> list[tuple[Row, Layout]]:
+def one_row_for_each_answer(row: Row, fields: AnswerFields) -> list[tuple[Row, Layout]]:
     """Each with the fields to read. Answers that are whole conversations need no prompt."""
     row = filled(row)
     if not row:
         raise LeftOut("empty, or a repeated header")
-    are_conversations = all(holds_turns(row.get(answer)) for answer in group.answers)
-    prompt = () if are_conversations and group.prompt not in row else (group.prompt,)
-    missing = [name for name in (*prompt, *group.answers) if not str(row.get(name, "")).strip()]
+    are_conversations = all(holds_turns(row.get(answer)) for answer in fields.answers)
+    prompt = () if are_conversations and fields.prompt not in row else (fields.prompt,)
+    missing = [name for name in (*prompt, *fields.answers) if not str(row.get(name, "")).strip()]
     if missing:
-        raise UserError(f"this row lacks {quoted(missing)}; each needs {quoted((group.prompt, *group.answers))}")
-    shared = {name: value for name, value in row.items() if name not in group.answers}
-    return [(shared | {answer: row[answer]}, (*prompt, answer)) for answer in group.answers]
+        raise UserError(f"this row lacks {quoted(missing)}; each needs {quoted((fields.prompt, *fields.answers))}")
+    shared = {name: value for name, value in row.items() if name not in fields.answers}
+    return [(shared | {answer: row[answer]}, (*prompt, answer)) for answer in fields.answers]
 
 
 def join_examples(examples: list[np.ndarray]) -> np.ndarray:
@@ -53,7 +53,7 @@ def join_examples(examples: list[np.ndarray]) -> np.ndarray:
 
 
 @dataclass(frozen=True, eq=False)
-class Groups(Examples):
+class MultiAnswerExamples(Examples):
     """A batch has `size` sequences for each row, one after another."""
 
     size: int = 2
