@@ -79,16 +79,16 @@ def lr_factor(
     return final + (1 - final) * remaining
 
 
-def stable_until(steps: int, warmup: float, decay: float) -> float:
+def stable_until(steps: int, warmup: float, decay: float) -> int:
     """The step at which wsd's decay begins."""
     return max(in_steps(warmup, steps), steps - in_steps(decay, steps))
 
 
-def in_steps(length: float, steps: int) -> float:
+def in_steps(length: float, steps: int) -> int:
     """A float up to 1.0 is a fraction of the run. Any other number counts steps."""
     if isinstance(length, float) and length <= 1:
         return round(length * steps)
-    return length
+    return round(length)
 
 
 # Parameter groups.

@@ -374,3 +374,9 @@ def test_muon_in_two_sharded_copies_trains_as_one_process(tmp_path, text_file):
     on_ranks(4, [["run", tmp_path / "four", text_file, settings | {"train.shard_size": 2}]])
     run(tmp_path / "one", text_file, settings)
     assert_same_weights(tmp_path / "four", tmp_path / "one", atol=1e-4)
+
+
+@pytest.mark.parametrize("length", [1.5, 2.5, 3.2])
+def test_a_length_between_two_steps_neither_passes_the_peak_nor_hides_the_start_of_the_decay(length):
+    assert max(optim.lr_factor("wsd", step, 20, warmup=length, decay=length) for step in range(20)) == 1
+    assert optim.stable_until(20, length, length) in range(20)
