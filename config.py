@@ -24,6 +24,7 @@ from typing import Any, get_args, get_origin, get_type_hints
 import tomli_w
 
 from model import PRESETS, LlamaConfig, MegabyteConfig, RopeScaling
+from optim import SCHEDULES
 from quant import MODES
 from recipe import BATCH_SIZE, DECAY, OUTPUT_INIT, PRIVACY_CLIP, RECIPES, SCHEDULE, SOPHIA_HESSIAN_EVERY, TEXT_SEQ_LEN
 from support.reading.files import HEADER, decode_text
@@ -176,7 +177,7 @@ class OptimSettings:
 
 @dataclass(frozen=True)
 class ScheduleSettings:
-    name: str = key(SCHEDULE, "wsd is warm-up, stable, decay", ("constant", "cosine", "polynomial", "wsd"))
+    name: str = key(SCHEDULE, "wsd is warm-up, stable, decay", SCHEDULES)
     warmup: int | float = key(AUTO, "steps, or a fraction of the run; 0.05, or more in a short run without muon")
     final_lr: float = key(0.0, "the learning rate that the decay ends at")
     decay: int | float = key(DECAY, "for wsd: the length of the decay, in steps or as a fraction")
