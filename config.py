@@ -2,8 +2,8 @@
 
     config = parse(["--config", "tiny", "--optim.lr", "3e-3"])
 
-A config is frozen. A key whose default is AUTO depends on other keys or on the data, and its text says after a
-semicolon what is chosen. A run resolves those once, at its start, by the rules in recipe.py.
+A config is frozen. A key whose default is AUTO depends on the preset, other keys or the data. Where a rule chooses
+it, its text says which after a semicolon. A run resolves those once, at its start, by recipe.py.
 """
 
 import argparse
@@ -166,7 +166,7 @@ class OptimSettings:
     vector_lr: float = key(AUTO, "that of the norms' gains and the biases; lr")
     betas: list[float] = key(AUTO, "of the moments; 0.8 0.98, or 0.9 0.95 if uniform, or your class's", below=1)
     eps: float = key(AUTO, "Adam's epsilon; 1e-8, or your class's own")
-    weight_decay: float = key(AUTO, "for matrices; 0.1, or more for a new model that sees its text many times")
+    weight_decay: float = key(AUTO, "for hidden matrices; 0.1, or more for a new model that repeats its text")
     clip: float = key(AUTO, "the largest global gradient norm; 1, or 0 (off) with in_backward or privacy")
     in_backward: bool = key(False, "apply and free each gradient as soon as it exists")
     momentum: float = key(AUTO, "for muon; 0.9, or 0.95 if uniform, or your class's own", below=1)
@@ -338,7 +338,7 @@ def _read_flags(arguments: list[str]) -> tuple[str, Settings]:
         if earlier and KEYS[name].type == list[str]:
             say(f"note: --{name} is typed twice, so {' '.join(earlier[0])} is left out; one flag takes several")
         value = words if len(words) > 1 else words[0]
-        typed[name] = _checked(name, value, "command line", is_typed=True)
+        typed[name] = _checked(name, value, "command line", is_from_cli=True)
     return parsed.config, typed
 
 
@@ -401,19 +401,19 @@ def _read_toml(path: Path) -> Settings:
     return settings
 
 
-def _checked(name: str, value: object, where: object, is_typed: bool = False) -> Any:
+def _checked(name: str, value: object, where: object, is_from_cli: bool = False) -> Any:
     """`value` in the type of the key `name`, if it keeps to that key's rules."""
     if name not in KEYS:
         raise _no_such_key(name, where)
-    return checked_value(name, KEYS[name], value, where, is_typed)
+    return checked_value(name, KEYS[name], value, where, is_from_cli)
 
 
-def checked_value(name: str, key: Field[object], value: object, where: object, is_typed: bool) -> Any:
+def checked_value(name: str, key: Field[object], value: object, where: object, is_from_cli: bool) -> Any:
     rules = key.metadata
     if value == "auto" and rules["default"] is AUTO:
         return AUTO
     try:
-        converted = _convert(value, key.type, is_typed)
+        converted = _convert(value, key.type, is_from_cli)
     except (TypeError, ValueError, OverflowError):
         wanted = next((text for kind, text in IN_WORDS.items() if kind in str(key.type)), key.type)
         raise UserError(f"{where}: {name} must be {wanted}, not {value!r:.60}") from None
@@ -428,17 +428,17 @@ def checked_value(name: str, key: Field[object], value: object, where: object, i
     return converted
 
 
-def _convert(value: Any, kind: Any, is_typed: bool) -> Any:
+def _convert(value: Any, kind: Any, is_from_cli: bool) -> Any:
     """`value` as a `kind`, or a TypeError. Text that was typed on the command line is parsed first."""
     if isinstance(kind, UnionType):
         for option in get_args(kind):
             if option is not NoneType:
                 with suppress(TypeError, ValueError):
-                    return _convert(value, option, is_typed)
+                    return _convert(value, option, is_from_cli)
         raise TypeError
     if get_origin(kind) is list:
-        return _convert_list(value, get_args(kind)[0], is_typed)
-    if is_typed and isinstance(value, str):
+        return _convert_list(value, get_args(kind)[0], is_from_cli)
+    if is_from_cli and isinstance(value, str):
         value = _parse_word(value, kind)
     if kind is float and type(value) is int:
         return float(value)
@@ -449,15 +449,15 @@ def _convert(value: Any, kind: Any, is_typed: bool) -> Any:
     return value
 
 
-def _convert_list(value: object, item_kind: type, is_typed: bool) -> list[Any]:
+def _convert_list(value: object, item_kind: type, is_from_cli: bool) -> list[Any]:
     """A list may be typed as several words, as JSON, or, if it holds numbers, with commas. One item needs no list."""
-    if is_typed and isinstance(value, str):
+    if is_from_cli and isinstance(value, str):
         if re.fullmatch(r'\[\s*(".*"|[\d.,\se-]*)\s*\]', value):
-            return _convert_list(json.loads(value), item_kind, is_typed=False)
+            return _convert_list(json.loads(value), item_kind, is_from_cli=False)
         if item_kind is float:
             value = value.split(",")
     items = value if isinstance(value, list) else [value]
-    return [_convert(item, item_kind, is_typed) for item in items if item != ""]
+    return [_convert(item, item_kind, is_from_cli) for item in items if item != ""]
 
 
 def _parse_word(word: str, kind: type) -> object:

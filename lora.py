@@ -85,7 +85,10 @@ def merged(weight: Tensor, a: Tensor, b: Tensor, scale: float) -> Tensor:
 
 @torch.no_grad()
 def merge(model: nn.Module) -> None:
-    """Fold the adapters in, and remove them. The model becomes fp32: bf16 or int8 would round most of them away."""
+    """Fold the adapters in, and remove them. The weights stay frozen.
+
+    All become fp32, since bf16 or int8 would round most of the change away. Only int8 layers without an adapter stay.
+    """
     model.float()
     if hasattr(model, "compute_dtype"):  # model.py casts each weight to this as it uses it
         model.compute_dtype = torch.float32  # type: ignore[assignment]

@@ -36,7 +36,7 @@ def sum_over_chunks(chunk_loss: ChunkLoss, hidden: Tensor, weight: Tensor, targe
 
 
 def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
-    """-Σ log softmax(logits)[target], for logits of (tokens, vocab). Validation and every other score use this."""
+    """-Σ log softmax(logits)[target], for logits of (tokens, vocab). Validation and evaluate.py's loss use this."""
     return F.cross_entropy(logits.float(), targets, ignore_index=IGNORE, reduction="sum")
 
 
@@ -81,9 +81,9 @@ def summed_loss(
             "the loss of the logits has a term that comes from other weights, and it would be added once for each "
             "chunk of tokens. Add that term in `train_step` of train.py, and not in `objective`"
         )
-    if logits.requires_grad:
-        return sum_over_chunks(chunk_loss, hidden, weight.to(hidden.dtype), targets)
-    return SumWithoutRecomputing.apply(chunk_loss, hidden, weight, head, targets)
+    if not logits.requires_grad:  # the usual case: the logits come from `hidden` and `weight` alone
+        return SumWithoutRecomputing.apply(chunk_loss, hidden, weight, head, targets)
+    return sum_over_chunks(chunk_loss, hidden, weight.to(hidden.dtype), targets)
 
 
 def token_log_probs(hidden: Tensor, weight: Tensor, targets: Tensor, logits_of: LogitsOf = F.linear) -> Tensor:

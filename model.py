@@ -75,7 +75,7 @@ class Init(NamedTuple):
     """The initialization. These defaults suit a loop with one learning rate; train.py takes its own from recipe.py."""
 
     hidden_scale: float = 1.0  # a hidden matrix has this times the small_std of its input's width
-    output_scale: float = 0.1  # as that, for the projections that add to the residual stream
+    output_scale: float = 0.1  # scales output_std, of the projections that add to the residual stream
     embedding_std: float | None = None  # None is small_std, which a tied embedding always has
     head_std: float | None = None
 
@@ -158,7 +158,7 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 def attention_mask(config: LlamaConfig, query: Tensor, key: Tensor, has_cache: bool) -> Tensor | None:
     """Who attends to whom, in training, scoring and generation. `query` is a column of positions, and `key` a row."""
-    rules: list[Tensor] = []  # what a key must meet, besides coming no later than its query
+    rules: list[Tensor] = []  # what a key must meet, besides coming no later than its query. Add a window here
     if has_cache:  # padding lies before position 0, and sees only itself, since a softmax over nothing would be NaN
         rules.append((key >= 0) | (key == query))
     if not rules:

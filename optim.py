@@ -453,8 +453,8 @@ class Muon(AdamW):
 
         torch._foreach_lerp_(averages, grads, 1 - group["momentum"])  # M ← μ·M + (1 - μ)·G
         nesterov = matrices.stack(grads).lerp_(matrices.stack(averages), group["momentum"])  # μ·M + (1 - μ)·G
-        nesterov = matrices.gather(nesterov, self.compute_dtype)
-        directions = matrices.scatter(self.direction(nesterov, matrices, group), self.compute_dtype)
+        nesterov = matrices.to_whole(nesterov, self.compute_dtype)
+        directions = matrices.to_shards(self.direction(nesterov, matrices, group), self.compute_dtype)
         matrices.store_state()
 
         scale = self.scale(matrices.rows, matrices.columns)
@@ -596,7 +596,7 @@ def _apply_to_chunk(
     if noise is None:
         weight.copy_(new_weight)
         return
-    # A number for each row plus one for each column: any two weights get independent noise, from very few draws.
+    # A number for each row plus one for each column: few draws, and independent noise for any two weights of a shard.
     row_noise, column_noise = noise
     bits = (row_noise[:, None] + column_noise).view(new_weight.shape) & 65535
     if hasattr(weight, "store"):
@@ -652,6 +652,8 @@ class WholeMatrices:
     second one takes the results back. Replicas have the same gradients, so they divide the matrices too, and
     all-gather the results. On one process, all this only stacks and unstacks.
 
+        4 matrices on 2 ranks: each has (4, rows / 2, columns), then (2, rows, columns), then its rows again
+
     Every rank must make the same calls. Where the matrices do not divide evenly, zeros and repeats fill the stack,
     and their results are dropped.
     """
@@ -675,10 +677,10 @@ class WholeMatrices:
 
     def weight(self) -> Tensor:
         """A copy of the weights, as they are before this step."""
-        return self._gather(self.stack([_as_fp32(_stored(p)) for p in self.params]), self.rows)
+        return self._to_whole(self.stack([_as_fp32(_stored(p)) for p in self.params]), self.rows)
 
     def grad(self) -> Tensor:
-        return self._gather(self.stack([grad_of(p).float() for p in self.params]), self.rows)
+        return self._to_whole(self.stack([grad_of(p).float() for p in self.params]), self.rows)
 
     def state(self, name: str, like: Tensor) -> Tensor:
         """fp32 state with the shape of `like`, zero at first. Change it in place. Between steps it is sharded."""
@@ -693,7 +695,7 @@ class WholeMatrices:
                 if isinstance(p, DTensor) and not isinstance(state[name], DTensor):
                     state[name] = distribute_tensor(state[name], p.device_mesh, p.placements, src_data_rank=None)
                 shards.append(local(state[name]))
-            self.gathered_state[name] = self._gather(self.stack(shards), rows=like.shape[1])
+            self.gathered_state[name] = self._to_whole(self.stack(shards), rows=like.shape[1])
         return self.gathered_state[name]
 
     # For Muon itself.
@@ -706,26 +708,26 @@ class WholeMatrices:
         first = count * dist.get_rank(self._process_group("replicas"))
         return torch.stack([shards[index % len(shards)] for index in range(first, first + count)])
 
-    def gather(self, stack: Tensor, dtype: torch.dtype) -> Tensor:
+    def to_whole(self, stack: Tensor, dtype: torch.dtype) -> Tensor:
         """From `stack` to whole matrices. They travel as `dtype`, so bf16 halves the traffic."""
         if self.shards > 1:
             stack = stack.to(dtype)
-        return self._gather(stack, self.rows).float()
+        return self._to_whole(stack, self.rows).float()
 
-    def scatter(self, matrices: Tensor, dtype: torch.dtype) -> Tensor:
+    def to_shards(self, matrices: Tensor, dtype: torch.dtype) -> Tensor:
         """From whole matrices to this rank's shard of each parameter."""
         if self.shards * self.replicas > 1:
             matrices = matrices.to(dtype)
-        return self._scatter(matrices, local(self.params[0]).shape).float().contiguous()
+        return self._to_shards(matrices, local(self.params[0]).shape).float().contiguous()
 
     def store_state(self) -> None:
         for name, matrices in self.gathered_state.items():
             shards = [local(state[name]) for state in self.states]
-            torch._foreach_copy_(shards, self._scatter(matrices, shards[0].shape).unbind())
+            torch._foreach_copy_(shards, self._to_shards(matrices, shards[0].shape).unbind())
 
     # The collectives.
 
-    def _gather(self, stack: Tensor, rows: int) -> Tensor:
+    def _to_whole(self, stack: Tensor, rows: int) -> Tensor:
         if self.is_stacked:
             return stack.flatten(0, 1)
         stack = stack.flatten(2)
@@ -737,7 +739,7 @@ class WholeMatrices:
         pieces = self._all_to_all(padded.unflatten(0, (self.shards, -1)))  # (shards, my matrices, shard_rows, columns)
         return pieces.transpose(0, 1).flatten(1, 2)[:, :rows]
 
-    def _scatter(self, matrices: Tensor, shard_shape: torch.Size) -> Tensor:
+    def _to_shards(self, matrices: Tensor, shard_shape: torch.Size) -> Tensor:
         count = math.ceil(len(self.params) / self.replicas)
         if self.shards > 1:
             rows = matrices.shape[1]

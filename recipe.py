@@ -1,4 +1,4 @@
-"""The default hyperparameters, each with its reason. All are keys of config.py too, and what you type wins.
+"""The default hyperparameters, each with its reason. Where config.py has a key for one, the value that you set wins.
 
 There are two recipes. "by_kind" is for a new model: each parameter group has an initialization, a learning rate and a
 weight decay of its own. "uniform" treats all matrices alike, and is for a trained model, from model.init.
@@ -86,16 +86,18 @@ def pretraining_lr(recipe: Recipe, optimizer: type[Optimizer], width: int, token
     """Each output sums `width` updates that agree, so a wider model needs a smaller learning rate (arXiv 2203.03466).
 
     A larger batch has less noise and bears a larger one, up to a point. A longer run has the time for a smaller one.
+    The power, the scales and both caps were fitted on small runs.
     """
-    if recipe is UNIFORM:
+    if recipe is UNIFORM:  # for a new model too, if it is given that recipe
         return 1e-3
     scale = 0.45  # AdamW's, and that of any optimizer that we know nothing of
     if issubclass(optimizer, Muon):
         scale = 1.2
     if issubclass(optimizer, Sophia):
         scale = 0.15
-    batch_per_length = min(32, tokens_per_step / max(steps, 50))
-    return float(f"{scale / width * batch_per_length**0.25:.2g}")
+    batch_over_steps = min(32, tokens_per_step / max(steps, 50))
+    lr = scale / width * batch_over_steps**0.25
+    return float(f"{lr:.2g}")
 
 
 def fine_tuning_lr(parameters: int, has_lora: bool, is_ours: bool) -> float:
@@ -123,10 +125,10 @@ def head_lr(recipe: Recipe, lr: float) -> float:
 
 
 def warmup(recipe: Recipe, optimizer: type[Optimizer], steps: int) -> int | float:
-    """In steps, or as a fraction. Without Muon, a new model of several layers ends far worse in under 200 steps."""
+    """In steps, or as a fraction. Without Muon, a new model of several layers needs a warm-up of about 200 steps."""
     if recipe is UNIFORM or issubclass(optimizer, Muon):
         return WARMUP
-    needed = min(200, round(0.4 * steps))
+    needed = min(200, round(0.4 * steps))  # a short run gets what it can spare
     return needed if needed > WARMUP * steps else WARMUP
 
 

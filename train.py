@@ -73,8 +73,8 @@ def train_step(run: Run, step: int) -> Metrics:
         hidden = micro_batch.at_targets(hidden)  # (targets, dim): prompts and padding have no loss
         # objective(logits, targets) is F.cross_entropy. This sums it, and calls model.logits for a chunk at a time.
         loss = summed_loss(objective, hidden, model.head_weight, micro_batch.targets, model.logits, run.compiler)
-        loss = loss / batch.mean_targets_per_micro_batch  # nats per token. Add any mean penalty here
-        loss = loss / len(batch.micro_batches)  # so every target weighs 1 / batch.target_count, once FSDP has averaged
+        loss = loss / batch.mean_targets_per_micro_batch  # from a sum to nats per token. Add any mean penalty here
+        loss = loss / len(batch.micro_batches)  # for the mean over the micro-batches
         loss.backward()  # FSDP averages the gradients over the ranks, as DDP does
         total_loss += loss.detach()
     grad_norm = clip_gradients(run, run.config.optim.clip)
@@ -366,7 +366,7 @@ class MicroBatch(NamedTuple):
         return padded.view_as(self.inputs).sum(dim=1)
 
 
-class Batch(NamedTuple):
+class StepBatch(NamedTuple):
     micro_batches: list[MicroBatch]  # this rank's. Every rank has equally many
     token_count: int  # these two are for the whole step, on all ranks together
     target_count: int
@@ -375,7 +375,7 @@ class Batch(NamedTuple):
     mean_targets_per_micro_batch: float
 
 
-def get_batch(run: Run, step: int) -> Batch:
+def get_batch(run: Run, step: int) -> StepBatch:
     """A pure function of (seed, step). Ranks and micro-batches only decide who computes which sequences."""
     settings = run.config.train
     world = run.world
@@ -384,7 +384,7 @@ def get_batch(run: Run, step: int) -> Batch:
     with world.sharing_errors():  # such as that a file has changed
         loaded = [load_micro_batch(run, some_rows) for some_rows in mine]
         token_count, target_count = run.plan.train.count(rows)
-    return Batch(loaded, token_count, target_count, target_count / (len(loaded) * world.size))
+    return StepBatch(loaded, token_count, target_count, target_count / (len(loaded) * world.size))
 
 
 def load_micro_batch(run: Run, rows: list[int | None]) -> MicroBatch:
@@ -408,7 +408,7 @@ def as_micro_batch(run: Run, rows: list[int | None], inputs: np.ndarray, targets
     return MicroBatch(rows, to_device(inputs), packing, to_device(target_indices), to_device(targets))
 
 
-def accumulating(run: Run, batch: Batch) -> Iterator[MicroBatch]:
+def accumulating(run: Run, batch: StepBatch) -> Iterator[MicroBatch]:
     """Each micro-batch in turn. Replicas all-reduce their gradients only after the last, as with DDP's no_sync."""
     for micro_batch in batch.micro_batches:
         if run.config.uses_fsdp(run.world.size):

@@ -207,7 +207,7 @@ def resume(folder: Path) -> Iterator[str]:
     settings = SMALL | {"data.train": write_text(folder)}
     get_batch = train.get_batch
 
-    def get_batch_and_signal(run: train.Run, step: int) -> train.Batch:
+    def get_batch_and_signal(run: train.Run, step: int) -> train.StepBatch:
         if step == 3:
             signal.raise_signal(signal.SIGTERM)
         return get_batch(run, step)

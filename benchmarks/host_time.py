@@ -46,7 +46,7 @@ def time_step(run: train.Run, step: int) -> list[float]:
     clip_gradients = train.clip_gradients
     times = []
 
-    def get_batch_timed(run: train.Run, step: int) -> train.Batch:
+    def get_batch_timed(run: train.Run, step: int) -> train.StepBatch:
         batch = get_batch(run, step)
         times.append(time.perf_counter())
         return batch

@@ -30,7 +30,7 @@ def parse_flags(method_class: type[AnyMethod]) -> tuple[Config, AnyMethod]:
         parser.add_argument(f"--{name}", default=argparse.SUPPRESS, help=text)
     own, others = parser.parse_known_args(sys.argv[1:] or ["--help"])
     typed = vars(own)
-    values = {name: checked_value(name, keys[name], typed[name], "command line", is_typed=True) for name in typed}
+    values = {name: checked_value(name, keys[name], typed[name], "command line", is_from_cli=True) for name in typed}
 
     config = parse(others or ["--config="], unnamed=method_class.__name__.lower())
     if config.train.dry_run:
