@@ -69,7 +69,7 @@ def test_a_resume_keeps_what_auto_chose_and_a_branch_chooses_anew(tmp_path, text
     rows = ({"prompt": f"Count to {i}", "completion": "one " * 80} for i in range(20))
     (data := tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
     run(tmp_path / "a", data, AUTO | {"optim.lr": 0.002}, stop_after=2)
-    assert max(column(run(tmp_path / "a", data, AUTO), "lr")) == 0.002
+    assert max(column(run(tmp_path / "a", data, AUTO | {"optim.lr": 0.002}), "lr")) == 0.002
     assert int(re.search(r"\nseq_len = (\d+)", (tmp_path / "a/config.toml").read_text())[1]) > 320
     words = f"--config {tmp_path}/a/config.toml --train.resume_from {tmp_path}/a/checkpoints/step_3 --data.train"
     train.train(config.parse([*words.split(), str(text_file), f"--train.out_dir={tmp_path}/b"]))

@@ -4,6 +4,7 @@ import json
 import re
 import shlex
 import shutil
+import tomllib
 
 import pytest
 
@@ -137,6 +138,40 @@ def test_a_finished_run_is_not_passed_off_as_the_result_of_other_settings(tmp_pa
     run(tmp_path / "c", text_file, quantized)
     with pytest.raises(ValueError, match="has finished, and quant.matmuls"):
         run(tmp_path / "c", text_file, quantized | {"quant.matmuls": "output"})
+
+
+@pytest.mark.parametrize(
+    "variant",
+    [
+        {"model.qk_norm": True},
+        {"model.attention_bias": False},
+        {"optim.name": "adamw"},
+        {"optim.lr": 1e-5},
+        {"optim.weight_decay": 0},
+        {"schedule.warmup": 1},
+        {"data.seq_len": 24},
+        {"train.recipe": "uniform"},
+        {"quant.mode": "int8_mixed", "quant.matmuls": "output"},
+    ],
+)
+def test_a_variant_is_not_passed_off_as_the_run_without_its_flag(tmp_path, text_file, variant):
+    plain = dict.fromkeys(["optim.name", "optim.lr", "schedule.warmup", "data.seq_len"]) | {"train.steps": 1}
+    run(tmp_path / "a", text_file, plain | variant)
+    *_, left_out = variant
+    with pytest.raises(ValueError, match=r"has changed|has finished, and"):
+        run(tmp_path / "a", text_file, plain | variant | {left_out: None})
+    run(tmp_path / "a", text_file, plain | variant)
+    train.train(config.parse(["--config", str(tmp_path / "a/config.toml")]))
+
+
+def test_keys_that_are_no_longer_typed_get_the_values_of_a_run_that_never_typed_them(tmp_path):
+    data = write_examples(tmp_path / "rows.jsonl")
+    plain = {"train.steps": None, "optim.lr": None, "data.seq_len": 64}
+    run(tmp_path / "tried", data, plain | {"train.steps": 1, "optim.lr": 1e-5})
+    for name in ("tried", "fresh"):
+        assert run(tmp_path / name, data, plain)[-1]["step"] == 5
+    tried, fresh = (tomllib.loads((tmp_path / name / "config.toml").read_text()) for name in ("tried", "fresh"))
+    assert tried["optim"] == fresh["optim"]
 
 
 def test_the_checkpoint_before_a_decay_that_the_warm_up_cuts_short_stays(tmp_path, text_file):

@@ -50,6 +50,11 @@ class Stored(NamedTuple):
     info: Info
     is_branch: bool  # whether that is another run's, from train.resume_from
 
+    @property
+    def typed(self) -> list[str]:
+        """The keys that its config gave, and `auto` did not choose. Version 1 did not record them."""
+        return self.info.get("typed", [])
+
 
 def resolve_on_all_ranks(given: Config, stored: Stored | None, world: World, method: "Method") -> tuple[Config, Plan]:
     """Each rank reads the files for itself, and then they compare. What cannot work is refused here."""
@@ -270,7 +275,7 @@ def from_the_model(
         chosen[f"model.{ROPE_PREFIX}original_max_position_embeddings"] = base.max_seq_len
         chosen["model.max_seq_len"] = int(base.max_seq_len * max(1, config.model.rope_scaling_factor))
     if not base:
-        chosen |= _attention(config, kept)
+        chosen |= _attention(config)
     return _fill(config, kept, chosen)
 
 
@@ -284,15 +289,15 @@ def _from_the_adapter(config: Config, adapter: Adapter) -> Config:
     return config.replace({f"lora.{key}": value for key, value in found.items()})
 
 
-def _attention(config: Config, kept: Settings) -> Settings:
-    """Biases or QK-norm. A published model stays as it was published, and so does a stored run's."""
+def _attention(config: Config) -> Settings:
+    """Biases or QK-norm. A published model stays as it was published."""
     model = config.model
     preset = PRESETS[model.preset]
     if not isinstance(preset, LlamaConfig) or preset.vocab_size:
         return {}
     neither = {"model.attention_bias": False, "model.qk_norm": False}
     is_typed = model.attention_bias or model.qk_norm or model.qkv_bias  # no other tool opens two of these together
-    if kept or is_typed:
+    if is_typed:
         return neither
     dim = model.dim or preset.dim
     wanted = recipe.attention_for(recipe.RECIPES[config.train.recipe], dim)
@@ -374,16 +379,18 @@ def _from_the_size(config: Config, kept: Settings, sizes: ModelConfig, tokens_pe
 
 
 def _kept(given: Config, stored: Stored) -> Settings:
-    """All of its settings, less those that were chosen for something that has been typed otherwise since."""
+    """What `auto` chose for it, less what was chosen for a key that has changed since."""
     kept = {key: value for key, value in stored.info["settings"].items() if value is not AUTO}
     if "model.patch_size" in stored.info["identity"]:
         kept |= {key: stored.info["identity"][key] for key in ("model.patch_size", "model.max_seq_len")}
     now = given.flat()
+    # Or the plain command would pass a variant off as the baseline.
+    no_longer_typed = [key for key in stored.typed if now.get(key) is AUTO]
 
     def has_changed(*keys: str) -> bool:
-        return any(now[key] is not AUTO and now[key] != kept.get(key) for key in keys)
+        return any(key in no_longer_typed or now[key] not in (AUTO, kept.get(key)) for key in keys)
 
-    outdated = []
+    outdated = [*no_longer_typed]
     if has_changed(*LENGTHS):
         outdated += ["train.steps"]
     if has_changed("data.text_seq_len") and "data.text_seq_len" in kept:
@@ -402,7 +409,9 @@ def _kept(given: Config, stored: Stored) -> Settings:
         if has_new_data or has_new_size or "data.seq_len" in outdated:
             outdated += [*LEARNING_RATES, "optim.weight_decay", "schedule.warmup", "train.eval_every", "train.steps"]
 
-    if has_changed("optim.lr") and kept.get("optim.lr"):  # the others keep their ratio to it
+    if "optim.lr" in no_longer_typed:
+        outdated += LEARNING_RATES
+    elif has_changed("optim.lr") and kept.get("optim.lr"):  # the others keep their ratio to it
         ratio = now["optim.lr"] / kept["optim.lr"]
         kept |= {key: kept[key] * ratio for key in LEARNING_RATES if key in kept}
     return {key: value for key, value in kept.items() if key not in outdated}

@@ -45,7 +45,7 @@ DATA_KEYS = ("data.seq_len", "data.shuffle", "train.batch_size", "train.seed")
 # With another value for one of these, the saved state would mean something else.
 STATE_KEYS = ("optim.name", "quant.mode", "lora.rank", "lora.alpha", "lora.targets", "privacy.noise_multiplier")
 # With another value for one of these, a finished run would have ended with other weights.
-RESULT_KEYS = ("optim.", "schedule.", "quant.", "lora.dropout", "privacy.clip")
+RESULT_KEYS = ("optim.", "schedule.", "quant.", "lora.dropout", "privacy.clip", "train.recipe")
 CHEAP_TO_SAVE = 50_000_000  # trainable weights: a checkpoint of about half a GB
 
 
@@ -114,6 +114,7 @@ class RunFolder(ExitStack):
             "device": device.type,
             "validation": [[plan.val.fingerprint, len(plan.val)], config.train.eval_rows] if len(plan.val) else None,
             "settings": config.flat(),
+            "typed": [key for key in config.flat() if key not in self.on_auto],
             "origin": {},
             **self.facts_about_the_data(),
         }
@@ -260,7 +261,8 @@ class RunFolder(ExitStack):
         changes = {}
         for key, now in self.config.flat().items():
             was = stored[key]
-            is_unused = key in self.on_auto and AUTO in (was, now)  # then or now, it did not apply
+            is_left_to_auto = key in self.on_auto and key not in self.stored.typed
+            is_unused = is_left_to_auto and AUTO in (was, now)  # then or now, it did not apply
             if was != now and not is_unused:
                 changes[key] = f"{key} was {show(was)} and is now {show(now)}"
         return changes

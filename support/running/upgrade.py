@@ -29,6 +29,8 @@ def _from_version_1(manifest: Info) -> Info:
     # What was chosen for the run, and is a resolved setting today.
     settings["train.steps"] = steps
     settings["optim.vector_lr"] = settings["optim.lr"]
+    if not settings["model.init"] and "model.patch_size" not in identity:
+        settings |= {key: identity.get(key, False) for key in ("model.attention_bias", "model.qk_norm")}
     if settings["model.init"] and settings["data.tokenizer"]:
         settings["model.vocab_size"] = identity["model.vocab_size"]  # it dropped any added tokens
     if settings["model.init"] and settings.get("model.rope_scaling_factor"):
