@@ -109,6 +109,8 @@ class Method:
 
 def train(user_config: Config, method: Method | None = None) -> Path:
     """Train, or resume. Returns the finished model's folder, or the checkpoint's if train.max_minutes ran out."""
+    if user_config.train.dry_run:
+        raise UserError("train.dry_run is a flag of the command train.py, and estimates only that; remove it here")
     if method and user_config.privacy.is_on:
         raise UserError("privacy needs its own step, and cannot be combined with another way to train; turn it off")
     method = method or Method()

@@ -309,3 +309,9 @@ def test_a_dry_run_without_data_takes_its_length_from_the_tokens_per_parameter()
     report = report_of("--model.depth=1", "--train.tokens_per_parameter=1000", "--train.batch_size=1")
     parameters = int(report.split()[0].replace(",", ""))
     assert f"{-(-1000 * parameters // 256):,} steps are" in report
+
+
+def test_a_dry_runs_config_never_trains(tmp_path, text_file):
+    with pytest.raises(ValueError, match="train.dry_run"):
+        run(tmp_path / "run", text_file, {"train.dry_run": True})
+    assert not (tmp_path / "run").exists()

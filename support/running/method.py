@@ -33,8 +33,6 @@ def parse_flags(method_class: type[AnyMethod]) -> tuple[Config, AnyMethod]:
     values = {name: checked_value(name, keys[name], typed[name], "command line", is_from_cli=True) for name in typed}
 
     config = parse(others or ["--config="], unnamed=method_class.__name__.lower())
-    if config.train.dry_run:
-        raise UserError(f"train.dry_run estimates train.py alone, and not {method_class.__name__}")
     return config, method_class(**values)
 
 
