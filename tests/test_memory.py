@@ -20,7 +20,7 @@ from model import Positions, blocks_of
 from support.running import compiling, memory, memory_advice
 from support.running.dry_run import without_data
 
-from helpers import FROM_INIT, ROOT, random_llama, resolved, run, save_model, set_up, stepper, this_world
+from helpers import FROM_INIT, ROOT, flags, random_llama, resolved, run, save_model, set_up, stepper, this_world
 
 CPU = torch.device("cpu")
 
@@ -315,3 +315,22 @@ def test_a_dry_runs_config_never_trains(tmp_path, text_file):
     with pytest.raises(ValueError, match="train.dry_run"):
         run(tmp_path / "run", text_file, {"train.dry_run": True})
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("length", ["train.epochs=1", "train.tokens=1e6", "train.tokens_per_parameter=1"])
+def test_the_advice_does_not_depend_on_how_the_length_is_given(text_file, length):
+    arguments = ["--model.depth=6", "--data.seq_len=16", "--train.batch_size=64", "--train.dry_run_gb=1.1"]
+    assert suggestions(report_of(*arguments, f"--data.train={text_file}", f"--{length}"))
+
+
+def test_the_dry_run_refuses_what_the_run_would(text_file):
+    with pytest.raises(ValueError, match="has a vocabulary of its own"):
+        report_of("--model.preset=smollm2-135m", f"--data.train={text_file}", "--train.batch_size=1")
+
+
+def test_the_dry_run_counts_the_checkpoints_of_a_short_run_that_saves_its_best(tmp_path, text_file):
+    settings = {"train.steps": 40, "train.batch_size": 64, "train.eval_every": 5, "train.keep_checkpoints": 4}
+    report = report_of(*flags("unused", text_file, settings | {"data.val_fraction": 0.8}))
+    run(tmp_path / "run", text_file, settings | {"data.val_fraction": 0.8})
+    saved = len(list(tmp_path.glob("run/checkpoints/step_*")))
+    assert 2 < saved <= int(re.search(r"up to (\d+) exist", report)[1])

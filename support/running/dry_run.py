@@ -14,7 +14,7 @@ from support.formats.hugging_face import CONFIG
 from support.formats.model_folders import open_adapter
 from support.formats.weights import has_tokenizer
 from support.reading.files import find_files
-from support.running import compiling, hardware, memory
+from support.running import compiling, hardware, memory, start_up
 from support.running.memory import GB, MB, Memory
 from support.running.memory_advice import Job, ModelOnMeta, how_to_fit
 from support.running.messages import say
@@ -118,6 +118,7 @@ def _resolve(
         if given.data.train and find_files(given.data.train):
             _require_tokenizer(given)
             config, plan = resolve(given, None, ranks, device, method)
+            start_up.check_new_run(config, plan)
             return config, plan.model_config, plan
     except OSError as error:  # a config may name files that are yet to come
         say(f"note: the data is not counted, since {error}")
@@ -167,8 +168,7 @@ def _memory_table(needed: Memory, model: Model, device: torch.device) -> list[st
 
 def _describe_checkpoints(config: Config, model: Model, steps: int) -> str:
     settings = config.train
-    saves = 1 + steps // (settings.checkpoint_every or steps)
-    most = min(saves, settings.keep_checkpoints + 3)  # with the best, the last healthy one and the one being written
+    most = settings.keep_checkpoints + 3  # with the best, the last healthy one and the one being written
     if config.schedule.name == "wsd":  # the one before the decay
         most += 1
     if settings.keep_every:

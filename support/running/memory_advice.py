@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from config import AUTO, Config, Settings, show
+from config import AUTO, LENGTHS, Config, Settings, show
 from data import Data, has_examples
 from model import Model, ModelConfig
 from support.running import checkpoint, hardware, memory
@@ -64,7 +64,7 @@ class Job:
 
     def peak(self, savers: list[Saver]) -> float:
         """With these savers, of which a later one overrides an earlier. It is infinite if the run would be refused."""
-        config = self.config.replace({"train.epochs": AUTO, "train.tokens": AUTO})  # which have become train.steps
+        config = self.config.replace(dict.fromkeys(LENGTHS, AUTO))  # which have become train.steps
         for saver in savers:
             config = config.replace(saver.settings)
         try:
