@@ -77,7 +77,7 @@ class ModelSettings:
     tie_embeddings: bool = key(AUTO, "use the embedding as the output layer")
     max_seq_len: int = key(AUTO, "context; data.seq_len for the small presets", least=1)
     rope_theta: float = key(AUTO, "base of the rotary frequencies", least=1)
-    rope_scaling_factor: float = key(AUTO, "stretch a trained model's own context this many times, as Llama 3.1 did")
+    rope_scaling_factor: float = key(AUTO, "stretch a trained model's context, this many times in all, as in Llama 3.1")
     patch_size: int = key(AUTO, "MEGABYTE: bytes in a patch", least=1)
     local_dim: int = key(AUTO, "MEGABYTE: width of the local model", least=1)
     local_layers: int = key(AUTO, "MEGABYTE: blocks of the local model", least=1, below=10_000)

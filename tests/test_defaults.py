@@ -178,6 +178,16 @@ def test_a_longer_context_starts_from_the_models_own_and_the_advice_for_it_works
     assert exported["max_position_embeddings"] == 3 * 128
     assert exported["rope_scaling"].items() >= {"factor": 3, "original_max_position_embeddings": 128}.items()
 
+    again = settings | {"model.init": result, "lora.rank": 0, "data.seq_len": 400, "train.batch_size": 1}
+    with pytest.raises(ValueError, match="stretched 3 times already.*give 6"):
+        run(tmp_path / "again", text_file, again | {"model.rope_scaling_factor": 2})
+    with pytest.raises(ValueError, match="with --model.rope_scaling_factor 6$"):
+        run(tmp_path / "again", text_file, again)
+    run(tmp_path / "again", text_file, again | {"model.rope_scaling_factor": 6})
+    exported = json.loads((tmp_path / "again/model/config.json").read_text())
+    assert exported["max_position_embeddings"] == 6 * 128
+    assert exported["rope_scaling"].items() >= {"factor": 6, "original_max_position_embeddings": 128}.items()
+
 
 # Overfitting.
 

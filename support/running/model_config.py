@@ -1,5 +1,6 @@
 """From the keys of [model] to the config of model.py: a preset or a pretrained model, with what is typed."""
 
+import math
 from dataclasses import replace
 
 from config import AUTO, ROPE_PREFIX, Config, Settings
@@ -86,9 +87,8 @@ def _advice_for_a_longer_context(config: Config, pretrained: ModelConfig | None)
         return "set model.max_seq_len"
     if pretrained.arch != "llama":
         return "lower it, since a MEGABYTE has a weight for each position"
-    flag = f"--model.max_seq_len {config.data.seq_len}"
-    if not getattr(pretrained, "rope_scaling", None):
-        flag = f"--model.rope_scaling_factor {-(-config.data.seq_len // pretrained.max_seq_len)}"
+    scaling = getattr(pretrained, "rope_scaling", None) or RopeScaling(1)
+    flag = f"--model.rope_scaling_factor {scaling.factor * math.ceil(config.data.seq_len / pretrained.max_seq_len):g}"
     if config.has_lora:
         return f"lower it, or train all the weights for a longer context, with --lora.rank 0 {flag}"
     return f"lower it, or train for a longer context with {flag}"

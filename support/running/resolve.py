@@ -271,12 +271,26 @@ def from_the_model(
     if "model.patch_size" in kept:  # a stored MEGABYTE has a weight for each of its positions
         config = _keep(config, kept, "model.max_seq_len")
     chosen: dict[str, object] = {}
-    if isinstance(base, LlamaConfig) and config.model.rope_scaling_factor and not base.rope_scaling:
-        chosen[f"model.{ROPE_PREFIX}original_max_position_embeddings"] = base.max_seq_len
-        chosen["model.max_seq_len"] = int(base.max_seq_len * max(1, config.model.rope_scaling_factor))
+    if isinstance(base, LlamaConfig) and config.model.rope_scaling_factor:
+        chosen |= _stretched_context(config, base, is_new=not kept)
     if not base:
         chosen |= _attention(config)
     return _fill(config, kept, chosen)
+
+
+def _stretched_context(config: Config, base: LlamaConfig, is_new: bool) -> Settings:
+    """The factor is the whole stretch, as in a config.json. It replaces any that the model has already."""
+    factor = config.model.rope_scaling_factor
+    if not base.rope_scaling:
+        original = {f"model.{ROPE_PREFIX}original_max_position_embeddings": base.max_seq_len}
+        return original | {"model.max_seq_len": int(base.max_seq_len * max(1, factor))}
+    own = base.rope_scaling.factor
+    if factor < own and is_new and not config.model.max_seq_len:
+        raise UserError(
+            f"model.init is stretched {own:g} times already, and model.rope_scaling_factor replaces that. "
+            f"For {factor:g} times its context, give {factor * own:g}; to stretch it less, set model.max_seq_len too"
+        )
+    return {"model.max_seq_len": int(base.max_seq_len * max(1, factor / own))}
 
 
 def _from_the_adapter(config: Config, adapter: Adapter) -> Config:
