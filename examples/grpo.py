@@ -34,6 +34,7 @@ from evaluate import checked_pattern
 from generate import complete, make_sampler
 from model import blocks_of
 from support.reading.answers import compared_part
+from support.reading.prompts import generation_only_ids
 from support.reading.questions import Fields, read_questions
 from support.running.messages import UserError, clear_errors, say
 from support.running.method import check_post_training, parse_flags
@@ -42,6 +43,11 @@ from support.running.streaming import answer_text
 from train import Method, Run, accumulating, as_micro_batch, clip_gradients, eval_mode, get_batch, seed_for, train
 
 WATCHED_STEPS = 10  # so many steps in which nearly all groups tie are worth a note
+
+
+class Question(NamedTuple):
+    prompt: list[int]
+    answer: str
 
 
 class Sample(NamedTuple):
@@ -94,22 +100,23 @@ class GRPO(Method):
 
     def sample_groups(self, run: Run, step: int, rows: Rows) -> list[Sample]:
         """A sample depends on the seed, the step and the row, and not on the rank that happens to draw it."""
-        members = [(row, member) for row in rows if row is not None for member in range(self.group_size)]
-        seeds = [seed_for(run.config.train.seed, step, row, member) for row, member in members]
-        return self.sample(run, run.plan.train, [row for row, _ in members], temperature=1, seeds=seeds)
+        real_rows = [row for row in rows if row is not None]
+        members = range(self.group_size)
+        questions = [question for question in questions_of(run, run.plan.train, real_rows) for _ in members]
+        seeds = [seed_for(run.config.train.seed, step, row, member) for row in real_rows for member in members]
+        return self.sample(run, questions, temperature=1, seeds=seeds)
 
-    def sample(self, run: Run, data: Data, rows: list[int], temperature: float, seeds: list[int]) -> list[Sample]:
-        """A completion for each row's prompt, as far as the model's context has room for it."""
+    def sample(self, run: Run, questions: list[Question], temperature: float, seeds: list[int]) -> list[Sample]:
+        """A completion for each question, as far as the model's context has room for it."""
         tokenizer = run.plan.tokenizer
-        questions = [prompt_and_answer(data, row) for row in rows]
-        prompts = [prompt for prompt, _ in questions]
+        prompts = [question.prompt for question in questions]
         sampler = make_sampler(tokenizer, temperature)
         completions = complete(run.model, prompts, self.max_new_tokens, sampler, tokenizer.stop_ids, seeds)
         samples = []
         for (prompt, answer), completion in zip(questions, completions, strict=True):
             ids = completion.ids[: run.model.config.max_seq_len + 1 - len(prompt)]  # the last token is no input
             example = np.array([prompt + ids, [IGNORE] * len(prompt) + ids])
-            reward = self.reward(answer_text(tokenizer, ids), answer_text(tokenizer, answer))
+            reward = self.reward(answer_text(tokenizer, ids, prompt), answer)
             samples.append(Sample(example, len(ids), float(reward)))
         return samples
 
@@ -122,7 +129,7 @@ class GRPO(Method):
         with sampling(run):
             for some_rows in micro_batches(rows, at_once, world.rank, world.size):
                 real_rows = [row for row in some_rows if row is not None]
-                samples = self.sample(run, run.plan.val, real_rows, temperature=0, seeds=[])
+                samples = self.sample(run, questions_of(run, run.plan.val, real_rows), temperature=0, seeds=[])
                 total += sum(sample.reward for sample in samples)
         (total,) = world.add_up(torch.tensor(total, device=world.device))
         return {"val_reward": total / len(rows)}
@@ -170,11 +177,18 @@ class GRPO(Method):
                 )
 
 
-def prompt_and_answer(data: Data, row: int) -> tuple[list[int], list[int]]:
-    """The ids of an example, cut where its last answer begins."""
-    (inputs,), (targets,) = data.batch([row])
-    start = max(np.flatnonzero(targets == IGNORE), default=-1) + 1  # the first target of that answer
-    return inputs[: start + 1].tolist(), targets[start:].tolist()  # input i comes just before target i
+def questions_of(run: Run, data: Data, rows: list[int]) -> list[Question]:
+    """Each row is an example as for SFT. Cut it where its last answer begins."""
+    tokenizer = run.plan.tokenizer
+    opening = generation_only_ids(tokenizer)  # such as <think>
+    questions = []
+    for row in rows:
+        (inputs,), (targets,) = data.batch([row])
+        start = max(np.flatnonzero(targets == IGNORE), default=-1) + 1  # the first target of that answer
+        prompt = inputs[: start + 1].tolist() + opening  # input i comes just before target i
+        answer = answer_text(tokenizer, targets[start:].tolist())
+        questions.append(Question(prompt[: run.model.config.max_seq_len], answer))
+    return questions
 
 
 @contextmanager

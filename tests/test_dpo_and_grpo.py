@@ -18,7 +18,7 @@ from support.running.method import parse_flags
 from support.running.resolve import resolve
 
 from dpo import DPO
-from grpo import GRPO, prompt_and_answer
+from grpo import GRPO, questions_of
 from helpers import (
     FROM_INIT,
     as_transformers,
@@ -28,6 +28,7 @@ from helpers import (
     column,
     flags,
     oracle,
+    package_file,
     random_llama,
     rows_of,
     save_model,
@@ -255,10 +256,29 @@ def test_grpo_asks_as_evaluate_does_and_rewards_by_its_comparison(base, tmp_path
     data = write(tmp_path / "sums.jsonl", [{"messages": talk + turn("assistant", "3 + 4 = 7\n#### 7")}])
     method = GRPO()
     run = started(method, data, settings_for(base, {"train.batch_size": 1, "data.seq_len": 100}))
-    prompt, answer = prompt_and_answer(run.plan.train, 0)
+    [(prompt, answer)] = questions_of(run, run.plan.train, [0])
     assert prompt == encode_prompt(run.plan.tokenizer, talk)
-    answer = run.plan.tokenizer.decode(answer)
     assert (method.reward("It is 7.0.", answer), method.reward("7, or 8", answer)) == (1, 0)
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_thinking_2507", "deepseek_r1_distill", "olmo3_think"])
+def test_a_model_that_thinks_is_asked_as_when_served_and_earns_nothing_for_thinking(tmp_path, monkeypatch, name):
+    template = package_file("trl", f"trl/chat_templates/{name}.jinja").read_text()
+    for end in ("<|im_end|>", "<｜end▁of▁sentence｜>"):  # which the bytes tokenizer lacks
+        template = template.replace(end, "<|endoftext|>")
+    (tmp_path / "chat.jinja").write_text(template)
+    base = save_model(random_llama(**SMALL, max_seq_len=512), tmp_path / "base")
+    more = {"data.chat_template": tmp_path / "chat.jinja", "train.batch_size": 1, "data.seq_len": 512}
+    method = GRPO(pattern="number")
+    run = started(method, write(tmp_path / "a.jsonl", [{"prompt": "3 + 4?", "answer": "7"}]), settings_for(base, more))
+    tokenizer = run.plan.tokenizer
+    [question] = questions_of(run, run.plan.train, [0])
+    assert question == (encode_prompt(tokenizer, turn("user", "3 + 4?")), "7")
+
+    thought = tokenizer.encode("<think>Perhaps 7" if name == "qwen3" else "Perhaps 7")
+    written = [thought, [*thought, *tokenizer.encode(" or 8</think>7"), tokenizer.eos_id]]
+    monkeypatch.setattr("grpo.complete", lambda *_: [SimpleNamespace(ids=ids) for ids in written])
+    assert [sample.reward for sample in method.sample(run, [question] * 2, 1, [])] == [0, 1]
 
 
 def test_grpo_raises_a_reward_of_ones_own(base, questions, tmp_path):
@@ -344,7 +364,7 @@ def test_grpo_does_not_guess_which_of_two_answers_is_right(base, tmp_path):
     with pytest.raises(ValueError, match="two answers"):
         started(GRPO(), data, settings_for(base))
     run = started(GRPO(), data, settings_for(base, {"data.prompt_field": "prompt", "data.response_field": "answer"}))
-    assert run.plan.tokenizer.decode(prompt_and_answer(run.plan.train, 0)[1]).strip() == "7"
+    assert questions_of(run, run.plan.train, [0])[0].answer.strip() == "7"
 
 
 def test_neither_needs_a_learning_rate(base, pairs, questions):

@@ -36,6 +36,7 @@ from tokenizer import Message, Tokenizer, any_of
 
 CHOOSE = "set data.chat_template to llama2, llama3, chatml, or a Jinja file with {{ eos_token }} after each answer"
 QUESTION = {"role": "user", "content": "Hello"}  # with which to try a template
+SYSTEM = {"role": "system", "content": "Hello"}
 ANSWER = {"role": "assistant", "content": "Hello"}
 
 
@@ -136,7 +137,7 @@ def _find_end_of_turn(tokenizer: Tokenizer, closing: str) -> re.Match[str] | Non
 
 
 def end_of_turn_id(tokenizer: Tokenizer) -> int | None:
-    for system in ([], [{"role": "system", "content": "Hello"}]):  # some templates insist on one
+    for system in ([], [SYSTEM]):  # some templates insist on one
         with suppress(Refused):
             text, [answer] = render(tokenizer, [*system, QUESTION, ANSWER])
             end_of_turn = _find_end_of_turn(tokenizer, text[answer.end : answer.turn_end])

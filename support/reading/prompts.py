@@ -8,9 +8,10 @@ A model is asked as it was taught. For a conversation, these ids are the start o
 """
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
-from support.reading.chat import EncodedText, render, template_of
+from support.reading.chat import ANSWER, QUESTION, SYSTEM, EncodedText, Refused, render, template_of
 from support.reading.chat_template import shared_prefix_length
 from support.reading.fields import filled
 from support.reading.turns import check_turn_keys, without_loss
@@ -44,6 +45,17 @@ def encode_prompt(tokenizer: Tokenizer, prompt: Prompt) -> list[int]:
     before_a_word = shared_prefix_length(ids, EncodedText(tokenizer, text + "a").ids)
     without_space = len(EncodedText(tokenizer, text.rstrip()).ids)
     return ids[: max(before_a_word, without_space)]
+
+
+def generation_only_ids(tokenizer: Tokenizer) -> list[int]:
+    """What encode_prompt gives beyond a training example's prompt. Mostly nothing; for DeepSeek-R1, <think>."""
+    for system in ([], [SYSTEM]):  # some templates insist on one
+        with suppress(Refused):
+            ids, loss_mask = tokenizer.encode_chat([*system, QUESTION, ANSWER])
+            trained = ids[: loss_mask.index(True)]
+            asked = encode_prompt(tokenizer, [*system, QUESTION])
+            return asked[len(trained) :] if asked[: len(trained)] == trained else []
+    return []
 
 
 def encode_choices(tokenizer: Tokenizer, prompt: Prompt, choices: Sequence[str]) -> ChoiceIds:

@@ -105,9 +105,10 @@ class StreamedText:
         return text.encode("latin-1") if self.is_bytes else text
 
 
-def answer_text(tokenizer: Tokenizer, ids: Sequence[int]) -> str:
-    """What a model has answered with these ids, without its thinking."""
+def answer_text(tokenizer: Tokenizer, ids: Sequence[int], prompt_ids: Sequence[int] = ()) -> str:
+    """What a model has answered with these ids, without its thinking, which the prompt may have opened."""
     stream = StreamedText(tokenizer, "", max_seq_len=1)
+    stream.starts_in_thinking = opens_thinking(tokenizer, prompt_ids)
     if not any(stream.add(token) for token in ids):
         stream.finish()
     return stream.reply.answer
