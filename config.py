@@ -99,7 +99,9 @@ class DataSettings:
     val_fraction: float = key(AUTO, "hold out this much of train; without val, 0.05 up to a cap", below=1)
     tokenizer: str = key(AUTO, "bytes, a file, a folder or a hub name; that of model.init, or else bytes")
     seq_len: int = key(AUTO, "tokens in a sequence, which cuts examples; text_seq_len, or the longest example", least=1)
-    text_seq_len: int = key(TEXT_SEQ_LEN, "as seq_len, but it cuts no example: longer ones raise it", least=1)
+    text_seq_len: int = key(
+        TEXT_SEQ_LEN, "what seq_len is by default; a longer example raises it, and is not cut", least=1
+    )
     shuffle: bool = key(True, "a fresh order in each epoch, or else file order")
     text_field: str = key("text", "the field of a JSON or Parquet row that holds the text")
     prompt_field: str = key("", "for examples in a layout that is not recognised: the column of the prompt")
@@ -137,7 +139,7 @@ class TrainSettings:
     checkpoint_every: int = key(1000, "steps between checkpoints; 0 is off")
     checkpoint_minutes: float = key(30.0, "save at least this often too; 0 is off")
     keep_checkpoints: int = key(2, "how many of the newest stay, beside the best", least=1)
-    eval_every: int = key(AUTO, "steps between validations, beside checkpoint_every; 500, or fewer over 2 epochs")
+    eval_every: int = key(AUTO, "steps between validations, beside checkpoint_every; 500, less past two epochs")
     eval_rows: int = key(1024, "validate on at most this many evenly spaced sequences; 0 is all")
     log_every: int = key(10, "steps between records in metrics.jsonl")
     sample_every: int = key(1000, "steps between samples; 0 samples at the end only")
