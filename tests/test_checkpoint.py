@@ -131,7 +131,7 @@ def test_a_save_fills_many_small_files_since_torch_holds_a_whole_one_in_memory(t
     run(tmp_path / "a", text_file, UNIFORM, stop_after=3)  # without biases, whose headers outweigh their values
     sizes = [path.stat().st_size for path in tmp_path.glob("a/checkpoints/step_3/*.distcp")]
     assert len(sizes) > 10 and max(sizes) < 2 * 40_000
-    assert column(run(tmp_path / "a", text_file)) == column(run(tmp_path / "b", text_file, UNIFORM))
+    assert column(run(tmp_path / "a", text_file, UNIFORM)) == column(run(tmp_path / "b", text_file, UNIFORM))
 
 
 def test_ctrl_c_while_a_checkpoint_loads_is_no_error(tmp_path, text_file, monkeypatch):

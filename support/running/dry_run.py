@@ -3,7 +3,7 @@
 import math
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -18,12 +18,10 @@ from support.running import compiling, hardware, memory, start_up
 from support.running.memory import GB, MB, Memory
 from support.running.memory_advice import Job, ModelOnMeta, how_to_fit
 from support.running.messages import say
+from support.running.method import AnyMethod
 from support.running.model_config import model_config
 from support.running.plan import Plan, open_tokenizer
 from support.running.resolve import config_of_init, from_other_keys, from_the_model, resolve, typed_tokens
-
-if TYPE_CHECKING:
-    from train import Method
 
 MFU = 0.4
 H100_MEMORY = 79 * GB
@@ -39,7 +37,7 @@ class Machine(NamedTuple):
     peak_flops: float | None  # of all ranks together, if that is known
 
 
-def dry_run(given: Config, model_on_meta: ModelOnMeta, method: "Method") -> str:
+def dry_run(given: Config, model_on_meta: ModelOnMeta, method: AnyMethod) -> str:
     ranks = given.train.dry_run_ranks or int(os.environ.get("WORLD_SIZE", 1))
     device = _planned_device(given)
     config, sizes, plan = _resolve(given, ranks, device, method)
@@ -111,7 +109,7 @@ def _would_compile(config: Config, device: torch.device, flops: float) -> bool:
 
 
 def _resolve(
-    given: Config, ranks: int, device: torch.device, method: "Method"
+    given: Config, ranks: int, device: torch.device, method: AnyMethod
 ) -> tuple[Config, ModelConfig, Plan | None]:
     """As the run would, or else without a plan."""
     try:

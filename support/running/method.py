@@ -3,20 +3,30 @@
 import argparse
 import shlex
 import sys
-from dataclasses import asdict, fields
-from typing import TYPE_CHECKING, TypeVar
+from dataclasses import Field, asdict, fields
+from typing import Any, ClassVar, Protocol, TypeVar
 
 from config import Config, Settings, checked_value, explain, parse, show
 from optim import Sophia, optimizer_class
 from support.running.messages import UserError, command
 
-if TYPE_CHECKING:
-    from train import Method
 
-AnyMethod = TypeVar("AnyMethod", bound="Method")
+class AnyMethod(Protocol):
+    """What support/ needs of train.Method, which it cannot import."""
+
+    __dataclass_fields__: ClassVar[dict[str, Field[Any]]]
+    lr_factor: ClassVar[float]
+
+    @property
+    def answer_fields(self) -> tuple[str, ...]: ...
+
+    def check(self, config: Config) -> None: ...
 
 
-def parse_flags(method_class: type[AnyMethod]) -> tuple[Config, AnyMethod]:
+Subclass = TypeVar("Subclass", bound=AnyMethod)
+
+
+def parse_flags(method_class: type[Subclass]) -> tuple[Config, Subclass]:
     """The command line: the method's own flags, and all of train.py's."""
     parser = argparse.ArgumentParser(
         description=sys.modules[method_class.__module__].__doc__,
@@ -36,7 +46,7 @@ def parse_flags(method_class: type[AnyMethod]) -> tuple[Config, AnyMethod]:
     return config, method_class(**values)
 
 
-def check_post_training(method: "Method", config: Config) -> None:
+def check_post_training(method: AnyMethod, config: Config) -> None:
     """For a method that goes on from a trained model, with another loss than the cross-entropy."""
     name = type(method).__name__
     if not config.model.init:
@@ -45,12 +55,12 @@ def check_post_training(method: "Method", config: Config) -> None:
         raise UserError(f"{name} cannot be combined with sophia, whose curvature is the cross-entropy's")
 
 
-def identity_of(method: "Method") -> Settings:
+def identity_of(method: AnyMethod) -> Settings:
     """A run resumes only with the same."""
     return {"method": type(method).__name__} | {f"--{name}": value for name, value in asdict(method).items()}
 
 
-def command_for(method: "Method") -> str:
+def command_for(method: AnyMethod) -> str:
     """What the user would type to train in this way, for advice."""
     if type(method).__name__ == "Method":
         return command("train")

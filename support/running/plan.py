@@ -4,7 +4,6 @@ import zlib
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING
 
 import torch
 
@@ -17,11 +16,8 @@ from support.reading import chat
 from support.running import hardware
 from support.running.coordination import World, check_agreement
 from support.running.messages import UserError, as_user_error
-from support.running.method import identity_of
+from support.running.method import AnyMethod, identity_of
 from tokenizer import Message, Tokenizer, load_tokenizer
-
-if TYPE_CHECKING:
-    from train import Method
 
 PRETRAINED_KEY = "flatllama_pretrained"  # in the config.json of a model that train.py has pretrained
 # Nodes may keep their files in different places. What the files hold is compared.
@@ -41,7 +37,7 @@ class Plan:
     pretrained: Weights | None  # model.init
     adapter: Adapter | None  # lora.init
     is_ours: bool  # whether the model is pretrained by train.py, in this run or an earlier one
-    method: "Method"
+    method: AnyMethod
 
     @cached_property
     def identity(self) -> Settings:

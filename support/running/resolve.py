@@ -10,7 +10,7 @@ import os
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch.optim import Optimizer
@@ -33,11 +33,9 @@ from support.running import checkpoint, compiling, config_rules, start_up
 from support.running.checkpoint import Info
 from support.running.coordination import World, together
 from support.running.messages import UserError, as_user_error
+from support.running.method import AnyMethod
 from support.running.model_config import model_config
 from support.running.plan import PRETRAINED_KEY, Plan, check_ranks_agree, open_tokenizer, sample_prompt
-
-if TYPE_CHECKING:
-    from train import Method
 
 OPTIONS = ("betas", "eps", "momentum", "rho")  # arguments of an optimizer's class that have keys of their own
 OUR_OPTIMIZERS = (optim.Muon, optim.Sophia, optim.AdamW8bit, optim.AdamW)
@@ -56,7 +54,7 @@ class Stored(NamedTuple):
         return self.info.get("typed", [])
 
 
-def resolve_on_all_ranks(given: Config, stored: Stored | None, world: World, method: "Method") -> tuple[Config, Plan]:
+def resolve_on_all_ranks(given: Config, stored: Stored | None, world: World, method: AnyMethod) -> tuple[Config, Plan]:
     """Each rank reads the files for itself, and then they compare. What cannot work is refused here."""
     mine: list[tuple[Config, Plan]] = []  # which is too large to send to the others
     together(lambda: mine.append(resolve(given, stored, world.size, world.device, method)))
@@ -70,7 +68,7 @@ def resolve_on_all_ranks(given: Config, stored: Stored | None, world: World, met
 
 
 def resolve(
-    given: Config, stored: Stored | None, ranks: int, device: torch.device, method: "Method"
+    given: Config, stored: Stored | None, ranks: int, device: torch.device, method: AnyMethod
 ) -> tuple[Config, Plan]:
     kept = _kept(given, stored) if stored else {}
     config = from_other_keys(given, kept, ranks)
