@@ -30,6 +30,7 @@ import math
 import os
 import re
 import warnings
+import zlib
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
@@ -238,6 +239,7 @@ def convert(
         _add_bitnet_norms(model, layers, norm_eps)
     _replace_weights(layers.values(), quantized_weight)
     torch.serialization.add_safe_globals([Weight, IntWeight, Recipe])  # so that a default torch.load opens them
+    _tag_compiler_cache()
 
     float_matrices = _float_matrices(model)
     if float_matrices:
@@ -279,6 +281,13 @@ def _layers_to_convert(model: nn.Module, mode: str) -> dict[str, Layer]:
     elif isinstance(head, Tensor):
         weights.add(head)
     return {name: layer for name, layer in layers.items() if layer.weight in weights}
+
+
+def _tag_compiler_cache() -> None:
+    """The cache on disk does not look inside F.linear. Without this file in its keys, it would outlive an edit."""
+    tag = f" quant.py {zlib.crc32(Path(__file__).read_bytes())} {CPU_KERNEL}"
+    if tag not in torch.compiler.config.cache_key_tag:
+        torch.compiler.config.cache_key_tag += tag
 
 
 def _float_matrices(model: nn.Module) -> list[str]:
@@ -443,10 +452,8 @@ class Weight(Tensor):
         return cls([parts[name] for name in cls.PARTS], shape, recipe, dtype)
 
     def _stable_hash_for_caching(self) -> str:
-        """The compiler's cache does not look inside F.linear. Without the source here, it would outlive an edit."""
         strides = [part.stride() for part in self.parts()]
-        source = Path(__file__).read_bytes()
-        return f"{self!r} {self.requires_grad} {strides} {CPU_KERNEL} {source!r}"
+        return f"{self!r} {self.requires_grad} {strides}"
 
     # FSDP lets a subclass choose what is all-gathered, so that codes travel and not floats.
 
