@@ -40,7 +40,7 @@ from support.running.hardware import tune_malloc
 from support.running.messages import UserError, as_user_error, clear_errors, say
 from support.running.prompt_checks import checked_choice_ids, checked_prompt_ids
 from support.running.prompt_file import completion_fields
-from support.running.streaming import StreamedText
+from support.running.streaming import WrittenAnswer
 from support.running.task_report import Result, explain, progress_bar, record_results, summarize
 from tokenizer import Tokenizer
 
@@ -232,8 +232,8 @@ def answer(
         stop = [paragraph_break(answers)]  # a base model has no turn to end, and would go on to a question of its own
     greedy = make_sampler(tokenizer, temperature=0)
 
-    def ask(batch: list[Question], max_new_tokens: int) -> list[StreamedText]:
-        streams = [StreamedText(tokenizer, question.prompt, model.config.max_seq_len, stop) for question in batch]
+    def ask(batch: list[Question], max_new_tokens: int) -> list[WrittenAnswer]:
+        streams = [WrittenAnswer(tokenizer, question.prompt, model.config.max_seq_len, stop) for question in batch]
         complete_streams(model, streams, max_new_tokens, greedy)
         return streams
 

@@ -210,7 +210,7 @@ def generate(
 
 def complete_streams(
     model: Model,
-    streams: list[StreamedText],
+    streams: Sequence[StreamedText],
     max_new_tokens: int,
     sampler: Sampler,
     seeds: Sequence[int] | None = None,

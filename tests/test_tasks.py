@@ -219,8 +219,10 @@ def score_script(tmp_path, monkeypatch, capsys):
         ("<think>It is 7, or 7", "7", ["--chat", "--pattern", "number", "--max_new_tokens", 15], (0, 1)),
         ("We pay $46.00.", "Add up 40 and 6.\n#### 46", [], (1, 0)),
         ("It is -3", "-3", ["--pattern", r"-?\d+"], (1, 0)),
+        ("\n\noak\n\nAnd now?", "oak", [], (1, 0)),
+        ("\noak\nQ: And now?", "oak", ["--stop", r"\n"], (1, 0)),
     ],
-    ids=range(11),
+    ids=range(13),
 )
 def test_limits_follow_from_the_answer_and_thinking_is_not_compared(score_script, script, answer, flags, expected):
     assert score_script(script, answer, *flags) == expected

@@ -26,11 +26,16 @@ def model_parser(description: str) -> ArgumentParser:
     add("--chat", action=BooleanOptionalAction, help="apply the chat template; default: to a chat model's questions")
     add("--system", help="a system message, for every conversation that has none")
     add("--template_args", nargs="+", action="extend", default=[], metavar="NAME=VALUE", help="as data.template_args")
-    add("--stop", action="append", default=[], help="a text or a special token's name to stop at; may be repeated")
+    add("--stop", action="append", type=with_newlines, default=[], help="a text or a special token's name; repeatable")
     add("--prompt_field", default="", help="in rows: the column of the prompt")
     add("--response_field", default="", help="the column of the response, which is scored, and is no part of a prompt")
     add("--text_field", default="text", help="the column of a text, which is scored whole, or continued")
     return parser
+
+
+def with_newlines(text: str) -> str:
+    """A shell passes '\\n' as two characters, and a stop that never matched would go unnoticed."""
+    return text.replace("\\n", "\n")
 
 
 def parse_flags(parser: ArgumentParser) -> Namespace:

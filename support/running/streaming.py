@@ -105,6 +105,14 @@ class StreamedText:
         return text.encode("latin-1") if self.is_bytes else text
 
 
+class WrittenAnswer(StreamedText):
+    """An answer is never blank, so no stop text ends it before it has begun. A base model may open with a newline."""
+
+    def answer_start(self) -> int:
+        answer = self.text[super().answer_start() :].lstrip()
+        return len(self.text) - len(answer)
+
+
 def answer_text(tokenizer: Tokenizer, ids: Sequence[int], prompt_ids: Sequence[int] = ()) -> str:
     """What a model has answered with these ids, without its thinking, which the prompt may have opened."""
     stream = StreamedText(tokenizer, "", max_seq_len=1)
