@@ -17,7 +17,9 @@ NUMBER = re.compile(
     """,
     re.VERBOSE,
 )
-LATEX_FRACTION = re.compile(r"\\[dt]?frac\{(\d+)\}\{(\d+)\}")
+LATEX_THOUSANDS = re.compile(r"\{,\}|,\\!|\\,(?=\d{3})")  # 1{,}000 or 1,\!000 or 1\,000
+LATEX_FRACTION = re.compile(r"(\d?)\\[dt]?frac\{(-?\d+)\}\{(\d+)\}")
+MIXED_NUMBER = re.compile(r"(?<![\d.,/])(\d{1,9}) (\d{1,9})/(\d{1,9})(?![.,]?\d)")  # 2 1/2
 FINAL_ANSWER = re.compile(r"^#### *\S*\d\S*\s*\Z", re.MULTILINE)  # how GSM8K ends each worked solution
 
 
@@ -44,9 +46,16 @@ def last_match(text: str, pattern: str) -> str:
 
 
 def last_number(text: str) -> Fraction | None:
-    text = LATEX_FRACTION.sub(r"\1/\2", text).replace("{,}", ",")  # LaTeX writes 1{,}000
+    text = LATEX_THOUSANDS.sub(",", text)
+    text = LATEX_FRACTION.sub(lambda match: f"{match[1]} {match[2]}/{match[3]}".lstrip(), text)
+    text = MIXED_NUMBER.sub(_as_one_fraction, text)
     matches = list(NUMBER.finditer(text))
     return value_of(matches[-1]) if matches else None
+
+
+def _as_one_fraction(mixed: re.Match[str]) -> str:
+    whole, numerator, denominator = map(int, mixed.groups())
+    return f"{whole * denominator + numerator}/{denominator}" if numerator < denominator else mixed[0]
 
 
 def value_of(number: re.Match[str]) -> Fraction:
