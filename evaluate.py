@@ -28,7 +28,7 @@ from generate import complete_streams, make_sampler, prefill
 from loss import summed_cross_entropy, token_log_probs
 from model import Model
 from support.formats.fingerprint import check_cache
-from support.reading.answers import NUMBER_PATTERN, are_worked_solutions, compared_part, paragraph_break
+from support.reading.answers import NUMBER_PATTERN, compared_part, is_worked_solution, paragraph_break
 from support.reading.datasets import open_data
 from support.reading.kinds import Reading
 from support.reading.prompts import ChoiceIds
@@ -254,7 +254,13 @@ def answer(
 def checked_pattern(questions: list[Question], pattern: str | None, stops: Sequence[str] = ()) -> str | None:
     """How to compare these questions' answers, if `pattern` is what the user has given."""
     check_is_regex(pattern)
-    if not pattern and are_worked_solutions([question.answer for question in questions]):
+    if not pattern and any(is_worked_solution(question.answer) for question in questions):
+        for question in questions:
+            if not is_worked_solution(question.answer):
+                raise UserError(
+                    f"{question.where}: other answers end in #### and a number, and this one does not. Say what to "
+                    "compare: --pattern number, or for the whole text --pattern '(?s).+'"
+                )
         say("note: each answer ends in #### and a number, so the last numbers are compared")
         pattern = NUMBER_PATTERN
     for question in questions:

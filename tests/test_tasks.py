@@ -15,6 +15,7 @@ import model as model_module
 from model import MegabyteConfig, build
 from support.reading.answers import compared_part
 from support.reading.prompts import ChoiceIds
+from support.reading.questions import Question
 from support.running.messages import UserError
 
 from helpers import cli, random_llama, run, save_model
@@ -241,6 +242,13 @@ def test_flags_by_which_a_row_cannot_be_right_are_refused(score_script, capsys, 
     with pytest.raises(SystemExit, match="2"):
         score_script("oak tree", "oak tree", *flags)
     assert cause in capsys.readouterr().err
+
+
+def test_one_plain_answer_does_not_change_how_worked_solutions_are_compared():
+    questions = [Question(f"a:{i}", "", text, [], None) for i, text in enumerate(["3 + 4\n#### 7", "8"])]
+    with pytest.raises(UserError, match="a:1: other answers end in ####"):
+        evaluate.checked_pattern(questions, None)
+    assert evaluate.checked_pattern(questions, "number") == "number"
 
 
 def test_a_model_is_asked_as_it_was_taught_with_no_flag(tmp_path):

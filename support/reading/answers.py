@@ -64,9 +64,9 @@ def value_of(number: re.Match[str]) -> Fraction:
     return -value if number["minus"] else value
 
 
-def are_worked_solutions(answers: list[str]) -> bool:
-    """Whether each ends in a line such as `#### 18`. Then that number is the answer, and the rest only leads to it."""
-    return all(FINAL_ANSWER.search(answer) for answer in answers)
+def is_worked_solution(answer: str) -> bool:
+    """Whether it ends in a line such as `#### 18`. Then that number is the answer, and the rest only leads to it."""
+    return bool(FINAL_ANSWER.search(answer))
 
 
 def paragraph_break(answers: list[str]) -> str:
