@@ -443,3 +443,12 @@ def test_rows_may_come_through_a_pipe():
     os.close(writer)
     assert prompts_in(f"/dev/fd/{reader}", prompt="q") == ["first", "second"]
     os.close(reader)
+
+
+def test_of_two_columns_for_a_prompt_the_one_that_trains_is_asked(tmp_path):
+    rows = [{"prompt": "Be brief.", "question": "Who?", "answer": answer} for answer in ("Ann", "")]
+    path = write(tmp_path / "rows.jsonl", rows)
+    tokenizer = load_tokenizer("bytes")
+    assert "Who?" in tokenizer.decode(open_data([str(path)], tokenizer, 99, Reading())[0][0].tolist())
+    assert [question.prompt for question in read(path, has_choices=False)] == ["Who?"]
+    assert [row.prompt for row in read_prompts(path, Fields(), is_chat=False)] == ["Who?", "Who?"]

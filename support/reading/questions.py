@@ -32,8 +32,7 @@ from support.running.messages import UserError, as_user_error, say
 TURNS_FIELDS = ("messages", "conversations", "conversation")
 PROMPT_FIELDS = (*TURNS_FIELDS, "prompt", "instruction", "question", "ctx", "input")  # ctx is HellaSwag's
 ANSWER_FIELDS = ("answer", "completion", "output", "response", "answerKey")  # answerKey is ARC's
-# A row with both an "answer" and a "completion" is scored on the answer.
-TEXT_LAYOUTS = [("prompt", "answer"), *(layout for layout in layouts.ALL_LAYOUTS if "input_ids" not in layout)]
+TEXT_LAYOUTS = [layout for layout in layouts.ALL_LAYOUTS if "input_ids" not in layout]
 MAX_PIPE = 2**29  # bytes of prompts
 
 
@@ -320,7 +319,9 @@ def _open_rows(path: Path, fields: Fields, encoding: str = "") -> RowsOrErrors |
 def _layout_of(row: Row, fields: Fields) -> Layout:
     """The prompt's field, and the answer's, which the row need not have."""
     full = filled(row)
-    usual = layouts.layout_of(full, TEXT_LAYOUTS) or ()
+    usual = layouts.layout_of(full, TEXT_LAYOUTS) or layouts.layout_of(row, TEXT_LAYOUTS) or ()
+    if "prompt" in usual and "answer" in full:  # beside a "completion", that is the one to score
+        usual = ("prompt", "answer")
     prompt = fields.prompt or _first([*usual[:1], *PROMPT_FIELDS], full) or _first([*PROMPT_FIELDS, "text"], row)
     if prompt not in row:
         expected = fields.prompt or "prompt"
