@@ -15,6 +15,7 @@ probabilities; with one step that ratio is 1, and its gradient is that of log p.
 reference model.
 """
 
+import math
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -76,18 +77,18 @@ class GRPO(Method):
 
     def step(self, run: Run, step: int) -> Metrics:
         world = run.world
-        batch = get_batch(run, step)
+        batch = get_batch(run, step)  # only for its rows, since the model trains on its own samples
         with sampling(run):
             sampled = [self.sample_groups(run, step, micro_batch.rows) for micro_batch in batch.micro_batches]
 
         samples_per_rank = run.config.train.batch_size * self.group_size / world.size
         total_loss = torch.zeros((), device=world.device)
-        for prompts, samples in zip(accumulating(run, batch), sampled, strict=True):
+        for micro_batch, samples in zip(accumulating(run, batch), sampled, strict=True):
             advantages = self.advantages(samples).flatten()
             useful = np.flatnonzero(advantages)  # the others need not be computed
             # With none, this rank still makes its passes, on padding and for a gradient of 0: FSDP waits for them.
             examples = [samples[i].example for i in useful] or [NO_EXAMPLE]
-            log_probs = as_micro_batch(run, prompts.rows, *batch_of(examples)).log_probs(run.model)[: len(useful)]
+            log_probs = as_micro_batch(run, micro_batch.rows, *batch_of(examples)).log_probs(run.model)[: len(useful)]
             weights = np.array([advantages[i] / samples[i].length for i in useful], np.float32)
             loss = -(world.to_device(weights) * log_probs).sum() / samples_per_rank
             loss.backward()  # the mean over the batch, once FSDP has averaged over the ranks
@@ -117,6 +118,8 @@ class GRPO(Method):
             ids = completion.ids[: run.model.config.max_seq_len + 1 - len(prompt)]  # the last token is no input
             example = np.array([prompt + ids, [IGNORE] * len(prompt) + ids])
             reward = self.reward(answer_text(tokenizer, ids, prompt), answer)
+            if not math.isfinite(reward):
+                raise ValueError(f"the reward is {reward} for a completion whose right answer is {answer!r:.80}")
             samples.append(Sample(example, len(ids), float(reward)))
         return samples
 
@@ -170,7 +173,7 @@ class GRPO(Method):
         self.recent_ties: list[float] = []
         for part in parts_of(run.plan.train) + parts_of(run.plan.val):
             if part.report.truncated:
-                raise UserError("data.seq_len cuts some of the right answers short; raise it, or leave it on auto")
+                raise UserError("data.seq_len cuts some of the right answers short; raise it")
             if "answer" in part.report.unused and not run.config.data.response_field:
                 raise UserError(
                     "the rows have two answers; name the right one with --prompt_field and --response_field"

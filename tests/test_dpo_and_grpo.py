@@ -364,7 +364,7 @@ def test_grpo_does_not_guess_which_of_two_answers_is_right(base, tmp_path):
     with pytest.raises(ValueError, match="two answers"):
         started(GRPO(), data, settings_for(base))
     run = started(GRPO(), data, settings_for(base, {"data.prompt_field": "prompt", "data.response_field": "answer"}))
-    assert questions_of(run, run.plan.train, [0])[0].answer.strip() == "7"
+    assert questions_of(run, run.plan.train, [0])[0].answer == "7"
 
 
 def test_neither_needs_a_learning_rate(base, pairs, questions):
@@ -422,3 +422,10 @@ def test_train_names_the_example_for_preference_rows(base, pairs, tmp_path):
 def test_a_bad_flag_is_refused(words, message):
     result = cli("examples/dpo.py", "--data.train=x", *words)
     assert result.returncode == 2 and message in result.stderr
+
+
+def test_a_reward_that_is_not_finite_is_named_as_the_cause(base, questions, monkeypatch):
+    monkeypatch.setattr(GRPO, "reward", lambda *_: math.nan)
+    method = GRPO(max_new_tokens=1)
+    with pytest.raises(ValueError, match="the reward is nan"):
+        method.step(started(method, questions, settings_for(base)), 1)

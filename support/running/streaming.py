@@ -119,7 +119,7 @@ def answer_text(tokenizer: Tokenizer, ids: Sequence[int], prompt_ids: Sequence[i
     stream.starts_in_thinking = opens_thinking(tokenizer, prompt_ids)
     if not any(stream.add(token) for token in ids):
         stream.finish()
-    return stream.reply.answer
+    return stream.reply.answer.strip()  # some templates put spaces around an answer
 
 
 def split_stops(tokenizer: Tokenizer, stop: Stops) -> tuple[set[int], list[str]]:
