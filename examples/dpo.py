@@ -14,7 +14,7 @@ up to a term that is the same for all answers y to a prompt x. Fitting that rewa
     margin = r(x, chosen) - r(x, rejected)
     loss = -log sigmoid(margin)
 
-The reference is the model that the run starts from. So each margin starts at 0, and the loss at log 2.
+The reference is model.init, which the run starts from. So each margin starts at 0, and the loss at log 2.
 """
 
 import sys

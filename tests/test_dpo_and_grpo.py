@@ -429,3 +429,11 @@ def test_a_reward_that_is_not_finite_is_named_as_the_cause(base, questions, monk
     method = GRPO(max_new_tokens=1)
     with pytest.raises(ValueError, match="the reward is nan"):
         method.step(started(method, questions, settings_for(base)), 1)
+
+
+def test_a_branch_of_dpo_keeps_its_reference(base, pairs, tmp_path):
+    settings = settings_for(base, {"train.steps": 1})
+    other = train.train(config.parse(flags(tmp_path / "a", pairs, settings)), DPO())
+    branch = {"train.steps": 2, "train.resume_from": tmp_path / "a", "model.init": other}
+    with pytest.raises(ValueError, match="to start from has changed"):
+        train.train(config.parse(flags(tmp_path / "b", pairs, settings | branch)), DPO())

@@ -55,6 +55,11 @@ def check_post_training(method: AnyMethod, config: Config) -> None:
         raise UserError(f"{name} cannot be combined with sophia, whose curvature is the cross-entropy's")
 
 
+def is_plain(method: AnyMethod) -> bool:
+    """Whether it is train.py's own."""
+    return type(method).__name__ == "Method"
+
+
 def identity_of(method: AnyMethod) -> Settings:
     """A run resumes only with the same."""
     return {"method": type(method).__name__} | {f"--{name}": value for name, value in asdict(method).items()}
@@ -62,7 +67,7 @@ def identity_of(method: AnyMethod) -> Settings:
 
 def command_for(method: AnyMethod) -> str:
     """What the user would type to train in this way, for advice."""
-    if type(method).__name__ == "Method":
+    if is_plain(method):
         return command("train")
     values = {flag.name: getattr(method, flag.name) for flag in fields(method) if flag.metadata}
     flags = [f"--{name}={value if isinstance(value, str) else show(value)}" for name, value in values.items()]

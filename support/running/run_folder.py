@@ -33,7 +33,7 @@ from support.running import checkpoint, code_copy, metrics
 from support.running.checkpoint import Info
 from support.running.coordination import check_agreement, is_rank_zero, on_rank_zero, together
 from support.running.messages import UserError, command, say, writing
-from support.running.method import command_for
+from support.running.method import command_for, is_plain
 from support.running.metrics import Log, Record
 from support.running.plan import PRETRAINED_KEY, Plan
 from support.running.resolve import Stored
@@ -230,6 +230,8 @@ class RunFolder(ExitStack):
             return load_tokenizer(source).pieces == self.plan.tokenizer.pieces
         if key == "model.max_seq_len":
             return self.plan.model_config.arch == "llama"  # MEGABYTE has a weight for each position
+        if key.endswith("to start from") and not is_plain(self.plan.method):  # such as DPO, whose reference that is
+            return False
         if key in ("the model to start from", "the weights to start from", "model.rope_theta", "model.rope_scaling"):
             return not self.config.has_lora
         return key in ("train.output_init", "the adapter to start from")
