@@ -222,3 +222,13 @@ def test_the_commands_of_the_how_do_i_table_run(tmp_path, monkeypatch):
         result = type_in(line + " --train.log_every 50")
         assert json.loads((result / "config.json").read_text())["model_type"] == "llama", line
     assert len(list(tmp_path.glob("runs/*/model"))) >= 6
+
+
+def test_a_branch_does_not_cut_longer_examples_to_the_length_that_was_chosen_before(tmp_path, capsys):
+    data = write_examples(tmp_path / "rows.jsonl")
+    settings = {"data.seq_len": None, "data.text_seq_len": 8, "model.max_seq_len": 200, "train.steps": 1}
+    run(tmp_path / "a", data, settings)
+    branch = {"train.steps": 2, "train.resume_from": tmp_path / "a", "data.system": "Be brief."}
+    run(tmp_path / "b", data, settings | branch)
+    said = capsys.readouterr().err
+    assert "data.seq_len has changed" in said and "truncated" not in said

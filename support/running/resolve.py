@@ -391,16 +391,17 @@ def _from_the_size(config: Config, kept: Settings, sizes: ModelConfig, tokens_pe
 
 
 def _kept(given: Config, stored: Stored) -> Settings:
-    """What `auto` chose for it, less what was chosen for a key that has changed since."""
+    """The values for the keys that are on auto now: the stored run's, less those that a change has outdated."""
     kept = {key: value for key, value in stored.info["settings"].items() if value is not AUTO}
     if "model.patch_size" in stored.info["identity"]:
         kept |= {key: stored.info["identity"][key] for key in ("model.patch_size", "model.max_seq_len")}
     now = given.flat()
+    defaults = Config().flat()
     # Or the plain command would pass a variant off as the baseline.
     no_longer_typed = [key for key in stored.typed if now.get(key) is AUTO]
 
     def has_changed(*keys: str) -> bool:
-        return any(key in no_longer_typed or now[key] not in (AUTO, kept.get(key)) for key in keys)
+        return any(key in no_longer_typed or now[key] not in (AUTO, kept.get(key, defaults[key])) for key in keys)
 
     outdated = [*no_longer_typed]
     if has_changed(*LENGTHS):
@@ -414,12 +415,13 @@ def _kept(given: Config, stored: Stored) -> Settings:
     if has_changed("lora.rank", "quant.mode", "optim.name"):  # which is refused later, by its own name
         outdated += ["quant.matmuls", *(f"optim.{name}" for name in OPTIONS)]
     if stored.is_branch:  # it gets what a run that began with its settings would get
-        has_new_data = has_changed("data.train", "data.val", "data.weights")
+        has_new_data = has_changed(*(f"data.{name}" for name in ("train", "val", "weights", "exclude")))
         has_new_size = has_changed("train.steps", *LENGTHS, "train.batch_size", "data.seq_len")
         if has_new_data:
             outdated += [key for key in kept if key.startswith("data.")]
         if has_new_data or has_new_size or "data.seq_len" in outdated:
             outdated += [*LEARNING_RATES, "optim.weight_decay", "schedule.warmup", "train.eval_every", "train.steps"]
+        outdated += ["data.seq_len"]  # the same data gives the same length, and other data must not be cut to it
 
     if "optim.lr" in no_longer_typed:
         outdated += LEARNING_RATES
