@@ -286,13 +286,13 @@ TOO_DEEP = rf"(?m)(?:^|[\[{{,])(?:[ \t]*+{KEY_PART}[ \t]*+\.){{32}}"
 IN_WORDS = {"list": "a list", "bool": "true or false", "float": "a number", "int": "a whole number", "str": "one text"}
 
 
-def parse(arguments: list[str], unnamed: str = "run") -> Config:
+def parse(arguments: list[str], method: str = "") -> Config:
     """The defaults, changed by the file after --config, changed by each --section.key VALUE.
 
-    Without a file, the run's folder is named after `unnamed`.
+    `method` is the name of the subclass of train.Method that it is for, if any.
     """
     file, typed = _read_flags(arguments)
-    in_file = _read_file(file) if file else {}
+    in_file = _read_file(file, method) if file else {}
     if "model.init" in typed and typed["model.init"] != in_file.get("model.init"):
         in_file.pop("model.revision", None)  # it belongs to the file's model
     if typed.get("model.depth"):  # or the file's sizes would win over it
@@ -302,7 +302,7 @@ def parse(arguments: list[str], unnamed: str = "run") -> Config:
             in_file = {name: value for name, value in in_file.items() if name not in rivals}
     settings = in_file | typed
     if not settings.get("train.out_dir"):
-        settings["train.out_dir"] = _default_folder(file or unnamed, typed.get("data.train", []))
+        settings["train.out_dir"] = _default_folder(file or method.lower() or "run", typed.get("data.train", []))
     return Config().replace(settings)
 
 
@@ -349,13 +349,21 @@ def _with_underscores(word: str) -> str:
     return re.sub(r"(?<=^--)[\w.-]+", lambda flag: flag[0].replace("-", "_"), word)
 
 
-def _read_file(file: str) -> Settings:
+def method_flags(file: str) -> Settings:
+    """The table [method], which the config.toml of a run has if a subclass of train.Method made it."""
+    given = _read_toml(_find_config(file))
+    return {name.removeprefix("method."): value for name, value in given.items() if name.startswith("method.")}
+
+
+def _read_file(file: str, method: str) -> Settings:
     path = _find_config(file)
     given = _read_toml(path)
+    if given.get("method.class", method) != method:
+        raise UserError(f"{path} is for {given['method.class']}; give it to that script, or remove its table [method]")
     settings = {}
     for name, value in given.items():
         was_chosen = given.get(f"auto.{name}") == value  # see as_toml
-        if not was_chosen and not name.startswith("auto."):
+        if not was_chosen and not name.startswith(("auto.", "method.")):
             settings[name] = _checked(name, value, path)
 
     def found(source: str) -> str:  # a config may bring its data, in a file beside it

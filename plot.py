@@ -6,6 +6,7 @@ Runs that differ only in their seed form a group, which is drawn as its mean, in
 import argparse
 import statistics
 import tomllib
+import zlib
 from pathlib import Path
 from typing import NamedTuple
 
@@ -46,10 +47,8 @@ def read_run(path: Path) -> Run:
             settings |= {f"{section}.{name}": show(value).strip('"') for name, value in keys.items()}
     for key in ("train.seed", "train.out_dir"):
         settings.pop(key, None)
-    settings["method"] = "Method"  # train.py's own. Another, and its flags such as --beta, are only in its checkpoints
-    for manifest in checkpoint.manifests(path).values():
-        identity = manifest["identity"]
-        settings |= {key: str(identity[key]) for key in identity if key == "method" or key.startswith("--")}
+    for manifest in checkpoint.manifests(path).values():  # a file may have been written again under its name
+        settings["data"] = f"{zlib.crc32(str(manifest['identity'].get('the training data')).encode()):08x}"
     return Run(path, records, settings, settings.keys() - chosen.keys())
 
 

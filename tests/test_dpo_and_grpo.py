@@ -338,7 +338,7 @@ def test_plot_does_not_take_two_values_of_a_flag_for_two_seeds(base, pairs, tmp_
         given = config.parse(flags(tmp_path / name, pairs, settings_for(base, {"train.steps": 1})))
         train.train(given, DPO(beta=float(name)))
     groups = plot.group_by_settings([plot.read_run(tmp_path / name) for name in ("0.1", "0.5")])
-    assert list(groups) == ["--beta=0.1", "--beta=0.5"]
+    assert list(groups) == ["method.beta=0.1", "method.beta=0.5"]
 
 
 def test_a_method_of_ones_own_has_runs_of_its_own_and_typed_flags(base, questions, tmp_path, monkeypatch):
@@ -437,3 +437,20 @@ def test_a_branch_of_dpo_keeps_its_reference(base, pairs, tmp_path):
     branch = {"train.steps": 2, "train.resume_from": tmp_path / "a", "model.init": other}
     with pytest.raises(ValueError, match="to start from has changed"):
         train.train(config.parse(flags(tmp_path / "b", pairs, settings | branch)), DPO())
+
+
+def test_the_config_of_a_run_repeats_its_method_and_flags_or_is_refused(base, pairs, tmp_path, monkeypatch):
+    train.train(config.parse(flags(tmp_path / "a", pairs, settings_for(base, {"train.steps": 1}))), DPO(beta=0.5))
+    words = ["--config", f"{tmp_path}/a/config.toml", f"--train.out_dir={tmp_path}/b"]
+    for more, beta in (([], 0.5), (["--beta=0.2"], 0.2)):
+        monkeypatch.setattr("sys.argv", ["dpo.py", *words, *more])
+        assert parse_flags(DPO)[1] == DPO(beta=beta)
+    for read in (lambda: config.parse(words), lambda: parse_flags(GRPO)):
+        with pytest.raises(ValueError, match="config.toml is for DPO"):
+            read()
+
+
+def test_a_run_keeps_the_source_of_a_method_from_outside(base, questions, tmp_path):
+    given = config.parse(flags(tmp_path / "a", questions, settings_for(base, {"train.steps": 1})))
+    train.train(given, Letters(group_size=2))
+    assert "class Letters" in (tmp_path / "a/code/examples/test_dpo_and_grpo.py").read_text()

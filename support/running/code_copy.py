@@ -31,29 +31,29 @@ def _copies(run: Path) -> list[Path]:
     return [path for path in (run / "code", *later) if (path / ABOUT).exists()]
 
 
-def report_changes(run: Path) -> bool:
+def report_changes(run: Path, sources: dict[str, bytes]) -> bool:
     """Say which files differ from those that took the run's last steps. Returns whether this source is on record."""
     copies = _copies(run)
     if not copies:
         return False
     stored = _sources(copies[-1])
-    changed = [name for name in sorted(stored.keys() | SOURCES.keys()) if stored.get(name) != SOURCES.get(name)]
+    changed = [name for name in sorted(stored.keys() | sources.keys()) if stored.get(name) != sources.get(name)]
     if changed:
         more = f" and {len(changed) - 5} more" if len(changed) > 5 else ""
         say(f"note: this run was made by other code. These differ from {copies[-1]}: {', '.join(changed[:5])}{more}")
     return not changed
 
 
-def keep(run: Path, step: int) -> None:
+def keep(run: Path, step: int, sources: dict[str, bytes]) -> None:
     """Before the steps that follow `step`."""
-    if step > 0 and report_changes(run):
+    if step > 0 and report_changes(run, sources):
         return
     folder = run / f"code_after_step_{step}" if step else run / "code"
     if (folder / ABOUT).exists():  # of a start that never got to a checkpoint
         shutil.rmtree(folder)
     about = {"version": VERSION, "commit": _commit(), "torch": torch.__version__}
     with writing(folder):
-        for name, content in ({ABOUT: json.dumps(about, indent=1).encode()} | SOURCES).items():
+        for name, content in ({ABOUT: json.dumps(about, indent=1).encode()} | sources).items():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / name).write_bytes(content)
 

@@ -4,9 +4,10 @@ import argparse
 import shlex
 import sys
 from dataclasses import Field, asdict, fields
+from pathlib import Path
 from typing import Any, ClassVar, Protocol, TypeVar
 
-from config import Config, Settings, checked_value, explain, parse, show
+from config import Config, Settings, checked_value, explain, method_flags, parse, show
 from optim import Sophia, optimizer_class
 from support.running.messages import UserError, command
 
@@ -38,11 +39,20 @@ def parse_flags(method_class: type[Subclass]) -> tuple[Config, Subclass]:
     for name, flag in keys.items():
         text = f"{explain(flag)} [{show(flag.metadata['default'])}]".replace("%", "%%")
         parser.add_argument(f"--{name}", default=argparse.SUPPRESS, help=text)
+    parser.add_argument("--config", default="", metavar="FILE", help="its table [method] may hold the flags above")
     own, others = parser.parse_known_args(sys.argv[1:] or ["--help"])
     typed = vars(own)
-    values = {name: checked_value(name, keys[name], typed[name], "command line", is_from_cli=True) for name in typed}
+    file = typed.pop("config")
+    config = parse([f"--config={file}", *others], method_class.__name__)
 
-    config = parse(others or ["--config="], unnamed=method_class.__name__.lower())
+    values = {}
+    for name, value in (method_flags(file) if file else {}).items():
+        if name in keys:
+            values[name] = checked_value(name, keys[name], value, file, is_from_cli=False)
+        elif name != "class":
+            raise UserError(f"{file}: {method_class.__name__} has no flag {name}")
+    for name, word in typed.items():
+        values[name] = checked_value(name, keys[name], word, "command line", is_from_cli=True)
     return config, method_class(**values)
 
 
@@ -65,10 +75,20 @@ def identity_of(method: AnyMethod) -> Settings:
     return {"method": type(method).__name__} | {f"--{name}": value for name, value in asdict(method).items()}
 
 
+def settings_of(method: AnyMethod) -> Settings:
+    """For a run's config.toml, so that the file repeats the run."""
+    if is_plain(method):
+        return {}
+    flags = {f"method.{flag.name}": getattr(method, flag.name) for flag in fields(method) if flag.metadata}
+    return {"method.class": type(method).__name__} | flags
+
+
 def command_for(method: AnyMethod) -> str:
     """What the user would type to train in this way, for advice."""
-    if is_plain(method):
-        return command("train")
-    values = {flag.name: getattr(method, flag.name) for flag in fields(method) if flag.metadata}
-    flags = [f"--{name}={value if isinstance(value, str) else show(value)}" for name, value in values.items()]
-    return shlex.join(["python", sys.argv[0], *flags])
+    return command("train") if is_plain(method) else shlex.join(["python", sys.argv[0]])
+
+
+def source_of(method: AnyMethod) -> dict[str, bytes]:
+    """For a run's copy of its code, in which the file of a subclass stands among the examples, wherever it lies."""
+    file = Path(getattr(sys.modules.get(type(method).__module__), "__file__", None) or "")  # a notebook has none
+    return {f"examples/{file.name}": file.read_bytes()} if file.suffix == ".py" and not is_plain(method) else {}

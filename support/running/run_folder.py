@@ -33,7 +33,7 @@ from support.running import checkpoint, code_copy, metrics
 from support.running.checkpoint import Info
 from support.running.coordination import check_agreement, is_rank_zero, on_rank_zero, together
 from support.running.messages import UserError, command, say, writing
-from support.running.method import command_for, is_plain
+from support.running.method import command_for, is_plain, settings_of, source_of
 from support.running.metrics import Log, Record
 from support.running.plan import PRETRAINED_KEY, Plan
 from support.running.resolve import Stored
@@ -108,6 +108,7 @@ class RunFolder(ExitStack):
         self.config = config
         self.plan = plan
         self.files = self._model_files()
+        self.sources = code_copy.SOURCES | source_of(plan.method)
         self.identity = self._identity()
         self.facts: Info = {  # for every manifest
             "steps": config.train.steps,
@@ -169,7 +170,7 @@ class RunFolder(ExitStack):
         if self.step >= self.config.train.steps:
             self._check_finished(info)
             say(f"This run has finished its {self.step} steps. Raise train.steps to train on.")
-            on_rank_zero(lambda: code_copy.report_changes(self.path))
+            on_rank_zero(lambda: code_copy.report_changes(self.path, self.sources))
             on_rank_zero(self._rewind_log)
 
     def _is_origin(self, resume_from: str, origin: Info) -> bool:
@@ -291,8 +292,8 @@ class RunFolder(ExitStack):
 
     def begin(self) -> None:
         """On rank 0: record the settings, and move aside what the coming steps would otherwise replace."""
-        self.write("config.toml", as_toml(self.config.flat(), self.on_auto))
-        code_copy.keep(self.path, self.step if self.infos else 0)
+        self.write("config.toml", as_toml(self.config.flat() | settings_of(self.plan.method), self.on_auto))
+        code_copy.keep(self.path, self.step if self.infos else 0, self.sources)
         whole_step = self.stored.info["step"] if self.stored and self.checkpoint else 0
         for folder in checkpoint.find_all(self.path):
             if checkpoint.step_of(folder) > whole_step:
