@@ -15,6 +15,7 @@ from support.running import checkpoint, code_copy
 from support.running.messages import UserError, as_user_error, clear_errors, printable, require, say, writing
 from support.running.metrics import Record, read_metrics
 
+ATTENTION_KEYS = ("model.attention_bias", "model.qk_norm")  # always named, since typing one turns the other off
 Seeds = list[list[Record]]  # the records of each run of a group
 
 
@@ -23,6 +24,7 @@ class Run(NamedTuple):
     records: list[Record]
     settings: dict[str, str]  # all but its seed and its folder, and its code's digest. Empty without a config.toml
     typed: set[str]  # the keys that `auto` did not choose
+    seed: str = ""
 
 
 class Point(NamedTuple):
@@ -45,11 +47,11 @@ def read_run(path: Path) -> Run:
     for section, keys in document.items():
         if isinstance(keys, dict):
             settings |= {f"{section}.{name}": show(value).strip('"') for name, value in keys.items()}
-    for key in ("train.seed", "train.out_dir"):
-        settings.pop(key, None)
+    seed = settings.pop("train.seed", "")
+    settings.pop("train.out_dir", None)
     for manifest in checkpoint.manifests(path).values():  # a file may have been written again under its name
         settings["data"] = f"{zlib.crc32(str(manifest['identity'].get('the training data')).encode()):08x}"
-    return Run(path, records, settings, settings.keys() - chosen.keys())
+    return Run(path, records, settings, settings.keys() - chosen.keys() - {"data"}, seed)
 
 
 def group_by_settings(runs: list[Run]) -> dict[str, Seeds]:
@@ -57,12 +59,16 @@ def group_by_settings(runs: list[Run]) -> dict[str, Seeds]:
     known = [run for run in runs if run.settings]
     keys = sorted({key for run in known for key in run.settings})
     differing = [key for key in keys if len({run.settings.get(key) for run in known}) > 1]
-    typed = [key for key in differing if any(key in run.typed for run in known)]
+    typed = [key for key in differing if key in ATTENTION_KEYS or any(key in run.typed for run in known)]
 
     names: dict[object, str] = {}  # by all the settings
     groups: dict[str, Seeds] = {}
+    seeds_seen = set()
     for run in runs:
         identity = frozenset(run.settings.items()) or run.path
+        if (identity, run.seed) in seeds_seen:  # then they differ in something that no setting shows
+            identity = run.path
+        seeds_seen.add((identity, run.seed))
         if identity not in names:
             name = ", ".join(f"{key}={run.settings.get(key, 'auto')}" for key in typed) if run.settings else ""
             names[identity] = name if name and name not in groups else str(run.path)
@@ -132,10 +138,16 @@ def table(groups: dict[str, Seeds], key: str, x: str) -> str:
     lines = [f"| | seeds | {x} | {key} | std |", "|---|---|---|---|---|"]
     for name, seeds in groups.items():
         for end in curve(seeds, key, x)[-1:]:
-            std = f"{end.std:.4f}" if len(seeds) > 1 else ""
+            if any(curve([records], key, x)[-1].step > end.step for records in seeds):
+                say(f"note: {name} is cut at step {end.step}, the last that all its seeds have logged")
+            std = _as_number(end.std) if len(seeds) > 1 else ""
             cell = printable(name).replace("|", r"\|")
-            lines.append(f"| {cell} | {len(seeds)} | {end.x:.4g} | {end.mean:.4f} | {std} |")
+            lines.append(f"| {cell} | {len(seeds)} | {end.x:.4g} | {_as_number(end.mean)} | {std} |")
     return "\n".join(lines)
+
+
+def _as_number(value: float) -> str:
+    return f"{value:.2e}" if 0 < abs(value) < 1e-3 else f"{value:.4f}"
 
 
 def main() -> None:

@@ -5,7 +5,7 @@ import pytest
 
 import plot
 
-from helpers import oracle
+from helpers import oracle, run
 
 
 @pytest.fixture
@@ -47,7 +47,9 @@ def test_seeds_are_grouped_named_by_what_was_typed_and_tabled(main, tmp_path, ca
             losses = [5, last, 0][: 3 if seed else 2]  # one seed has not finished
             names.append(write_run(tmp_path / f"{depth}-{seed}", losses, typed, f'"model.dim" = {64 * depth}'))
     assert main(*names) == [[[1, 5], [2, pytest.approx(3.2)]], [[1, 5], [2, 2.5]]]
-    rows = capsys.readouterr().out.splitlines()[2:]
+    printed = capsys.readouterr()
+    assert "model.depth=2 is cut at step 2" in printed.err
+    rows = printed.out.splitlines()[2:]
     assert rows == ["| model.depth=2 | 3 | 2 | 3.2000 | 0.2000 |", "| model.depth=3 | 3 | 2 | 2.5000 | 0.5000 |"]
     assert main(*names, "--x", "flops")[-1] == [[2e20, 2.5], [2e20, pytest.approx(3.2)]]
 
@@ -67,3 +69,22 @@ def test_what_cannot_be_drawn_is_named(main, capsys):
     assert "new.jsonl has no record with both step and lsos" in capsys.readouterr().err
     assert len(main("new.jsonl", "old.jsonl", "--x", "tokens")) == 1
     assert "old.jsonl has no record with both tokens and loss" in capsys.readouterr().err
+
+
+def test_two_runs_of_one_seed_are_not_averaged_and_small_values_show(main, tmp_path, capsys):
+    assert len(main(*(write_run(tmp_path / name, [3.3e-5], "seed = 0") for name in "ab"))) == 2
+    assert capsys.readouterr().out.count("| 1 | 1 | 3.30e-05 |") == 2
+
+
+def test_an_arm_with_qk_norm_shows_that_it_lost_its_biases(tmp_path, text_file):
+    for name, value in (("plain", None), ("normed", True)):
+        run(tmp_path / name, text_file, {"train.steps": 1, "model.qk_norm": value})
+    groups = plot.group_by_settings([plot.read_run(tmp_path / name) for name in ("plain", "normed")])
+    assert list(groups)[1] == "model.attention_bias=false, model.qk_norm=true"
+
+
+def test_runs_on_a_file_that_was_written_again_are_not_taken_for_seeds(tmp_path):
+    for seed in (0, 1):
+        (tmp_path / "a.txt").write_text(f"text {seed} " * 100)
+        run(tmp_path / str(seed), tmp_path / "a.txt", {"train.steps": 1, "train.seed": seed})
+    assert len(plot.group_by_settings([plot.read_run(tmp_path / name) for name in "01"])) == 2
