@@ -357,3 +357,16 @@ def test_delta_follows_the_count_of_examples(tmp_path):
         run(tmp_path / "run", data, settings | {"privacy.delta": 1e-4})
     run(tmp_path / "run", data, settings)
     assert "delta = 5e-06" in (tmp_path / "run/config.toml").read_text()
+
+
+@pytest.mark.parametrize("dim", [32, 320])
+def test_a_parameter_that_two_layers_share_is_refused_and_not_untied(tmp_path, text_file, monkeypatch, dim):
+    construct = model.Llama.__init__
+
+    def tied(self, *args, **kwargs):
+        construct(self, *args, **kwargs)
+        self.lm_head.weight = self.embed_tokens.weight
+
+    monkeypatch.setattr(model.Llama, "__init__", tied)
+    with pytest.raises(ValueError, match="lm_head.weight and embed_tokens.weight are one parameter"):
+        run(tmp_path / "run", text_file, {"model.dim": dim})

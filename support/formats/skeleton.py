@@ -34,6 +34,7 @@ def skeleton(
         if "overflow" in str(error).lower() or "allocate memory" in str(error):
             raise UserError(f"this machine cannot hold a model with {config.describe()}; check its sizes") from None
         raise
+    _check_nothing_is_tied(model)
     with _keeping_buffers(model, torch.device("cpu")):
         model.to("meta", stored)
     if mode != "none":
@@ -41,6 +42,18 @@ def skeleton(
         with as_user_error():
             quant.convert(model, mode, matmuls, gather_dtype, config.norm_eps)
     return model
+
+
+def _check_nothing_is_tied(model: nn.Module) -> None:
+    """Moving a model to or from the meta device makes new parameters, and so would untie them."""
+    names: dict[Tensor, str] = {}
+    for prefix, module in model.named_modules():  # which gives a shared module once
+        for name, parameter in module.named_parameters(prefix, recurse=False):
+            if names.setdefault(parameter, name) != name:
+                raise UserError(
+                    f"{name} and {names[parameter]} are one parameter, and would come apart. Share their whole "
+                    "module, or keep one and use it in both places, as model.tie_embeddings does"
+                )
 
 
 def allocate(model: Model, device: torch.device) -> Model:
