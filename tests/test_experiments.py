@@ -11,6 +11,7 @@ import train
 from convert_weights import load_model
 from data import step_rows
 from support.running import code_copy
+from support.running.diagnostics import LargestAttentionLogit
 
 from helpers import (
     FROM_INIT,
@@ -124,3 +125,12 @@ def test_one_number_sets_the_size_and_one_the_length(text_file):
 def test_typed_dials_replace_the_sizes_and_the_length_of_a_file():
     given = config.parse(["--config=tiny", "--model.depth=2", "--train.tokens_per_parameter=20"])
     assert (given.model.dim, given.model.n_kv_heads, given.train.steps) == (None, None, None)
+
+
+def test_the_largest_attention_logit_follows_an_edit_of_attention():
+    q = k = torch.ones(1, 1, 3, 4)
+    with LargestAttentionLogit(q.device) as scaled:
+        torch.nn.functional.scaled_dot_product_attention(q, k, k, is_causal=True, scale=1 / 4)
+    with LargestAttentionLogit(q.device) as written_out:
+        torch.nn.functional.softmax(q @ k.mT, dim=-1)
+    assert (scaled.value, written_out.value) == (1, 4)

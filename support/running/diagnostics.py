@@ -51,17 +51,19 @@ class LargestAttentionLogit(TorchFunctionMode):
         self.value = torch.full((), -math.inf, device=device)
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
         if func is F.scaled_dot_product_attention:
-            self._look_at(args[0], args[1], mask=args[3] if len(args) > 3 else None)
-        if func is Tensor.softmax and args[0].ndim == 4:  # in softmax_attention
+            mask = args[3] if len(args) > 3 else kwargs.get("attn_mask")
+            self._look_at(args[0], args[1], mask, kwargs.get("scale"))
+        if func in (Tensor.softmax, torch.softmax, F.softmax) and args[0].ndim == 4:  # in softmax_attention
             self.value = self.value.maximum(args[0].amax())
-        return func(*args, **(kwargs or {}))
+        return func(*args, **kwargs)
 
-    def _look_at(self, q: Tensor, k: Tensor, mask: Tensor | None) -> None:
+    def _look_at(self, q: Tensor, k: Tensor, mask: Tensor | None, scale: float | None) -> None:
         _, heads, time, head_dim = q.shape
         if mask is None:
             mask = torch.full((time, time), -math.inf, device=q.device).triu(1)
         for head in range(heads):
             kv_head = head * k.shape[1] // heads
-            scores = (q[:, head, None] @ k[:, kv_head, None].mT).float() / math.sqrt(head_dim)
+            scores = (q[:, head, None] @ k[:, kv_head, None].mT).float() * (scale or 1 / math.sqrt(head_dim))
             self.value = self.value.maximum((scores + mask).amax())
