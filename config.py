@@ -17,6 +17,7 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from copy import copy
 from dataclasses import Field, asdict, dataclass, field, fields, replace
+from numbers import Integral, Real
 from pathlib import Path
 from types import NoneType, UnionType
 from typing import Any, get_args, get_origin, get_type_hints
@@ -258,9 +259,13 @@ class Config:
         return {f"{section}.{name}": value for section, keys in asdict(self).items() for name, value in keys.items()}
 
     def replace(self, settings: Mapping[str, object]) -> "Config":
-        """A copy with other values, as in config.replace({"optim.lr": 1e-3})."""
+        """A copy with other values, as in config.replace({"optim.lr": 1e-3}). Each is checked, as in a file."""
+        if settings.get("model.depth"):  # or the sizes that are here would win over it
+            settings = {**dict.fromkeys(SET_BY_DEPTH, AUTO), **settings}
         sections = dict(vars(self))
         for name, value in settings.items():
+            if value is not AUTO:
+                value = _checked(name, value, "the config")
             section, short_name = name.split(".")
             sections[section] = replace(sections[section], **{short_name: value})
         return Config(**sections)
@@ -295,15 +300,12 @@ def parse(arguments: list[str], method: str = "") -> Config:
     in_file = _read_file(file, method) if file else {}
     if "model.init" in typed and typed["model.init"] != in_file.get("model.init"):
         in_file.pop("model.revision", None)  # it belongs to the file's model
-    if typed.get("model.depth"):  # or the file's sizes would win over it
-        in_file = {name: value for name, value in in_file.items() if name not in SET_BY_DEPTH}
     for rivals in RIVALS:
         if any(typed.get(name) for name in rivals):
             in_file = {name: value for name, value in in_file.items() if name not in rivals}
-    settings = in_file | typed
-    if not settings.get("train.out_dir"):
-        settings["train.out_dir"] = _default_folder(file or method.lower() or "run", typed.get("data.train", []))
-    return Config().replace(settings)
+    if not (in_file | typed).get("train.out_dir"):
+        typed["train.out_dir"] = _default_folder(file or method.lower() or "run", typed.get("data.train", []))
+    return Config().replace(in_file).replace(typed)
 
 
 def _default_folder(file: str, typed_sources: list[str]) -> str:
@@ -446,12 +448,16 @@ def _convert(value: Any, kind: Any, is_from_cli: bool) -> Any:
                 with suppress(TypeError, ValueError):
                     return _convert(value, option, is_from_cli)
         raise TypeError
-    if get_origin(kind) is list:
+    if get_origin(kind) in (list, tuple):  # a field that is added to a model's config may be a tuple
         return _convert_list(value, get_args(kind)[0], is_from_cli)
     if is_from_cli and isinstance(value, str):
         value = _parse_word(value, kind)
-    if kind is float and type(value) is int:
+    if kind is float and isinstance(value, Real) and not isinstance(value, bool):  # NumPy's numbers too
         return float(value)
+    if kind is int and isinstance(value, Integral) and not isinstance(value, bool):
+        return int(value)
+    if kind is str and isinstance(value, Path):
+        return str(value)
     if kind is int and type(value) is float and value > 1 and value.is_integer():  # such as 1e5
         return int(value)
     if type(value) is not kind:
@@ -464,9 +470,9 @@ def _convert_list(value: object, item_kind: type, is_from_cli: bool) -> list[Any
     if is_from_cli and isinstance(value, str):
         if re.fullmatch(r'\[\s*(".*"|[\d.,\se-]*)\s*\]', value):
             return _convert_list(json.loads(value), item_kind, is_from_cli=False)
-        if item_kind is float:
+        if item_kind in (int, float):
             value = value.split(",")
-    items = value if isinstance(value, list) else [value]
+    items = value if isinstance(value, list | tuple) else [value]
     return [_convert(item, item_kind, is_from_cli) for item in items if item != ""]
 
 

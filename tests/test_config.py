@@ -1,3 +1,6 @@
+from pathlib import Path
+
+import numpy as np
 import pytest
 
 import config
@@ -142,3 +145,13 @@ def test_no_shipped_config_has_an_idle_setting(path):
 def test_a_list_that_is_typed_twice_is_noted(capsys):
     assert resolved("--data.train", "y").data.train == ["y"]
     assert "--data.train is typed twice, so x is left out" in capsys.readouterr().err
+
+
+def test_a_value_from_python_is_checked_and_acts_as_its_flag():
+    tiny = parse(["--config", "tiny"])
+    assert tiny.replace({"model.depth": 4}) == parse(["--config", "tiny", "--model.depth", "4"])
+    given = {"data.train": Path("a.txt"), "optim.lr": np.float32(0.5), "train.seed": np.int64(3)}
+    words = "--config tiny --data.train a.txt --optim.lr 0.5 --train.seed 3 --train.out_dir runs/tiny"
+    assert tiny.replace(given) == parse(words.split())
+    with pytest.raises(ValueError, match="train.dtype is one of"):
+        tiny.replace({"train.dtype": "bfloat16"})

@@ -41,7 +41,7 @@ def _typed_changes(start: ModelConfig, config: Config) -> Settings:
         if name.startswith(ROPE_PREFIX):
             rope[name.removeprefix(ROPE_PREFIX)] = value
         else:
-            changes[name] = value
+            changes[name] = tuple(value) if isinstance(getattr(start, name, None), tuple) else value
     if rope:
         scaling = replace(getattr(start, "rope_scaling", None) or RopeScaling(0), **rope)
         if scaling.factor <= 0 or scaling.high_freq_factor <= scaling.low_freq_factor:
