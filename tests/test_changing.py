@@ -210,3 +210,13 @@ def test_an_added_metric_is_logged(tmp_path):
     rows, found = apply_and_train("metric", tmp_path)
     after_step_1 = torch.nn.utils.get_total_norm(list(found["first"].values()))
     assert column(rows, "weight_norm")[0] == pytest.approx(after_step_1.item(), rel=1e-5)
+
+
+def test_a_field_that_is_a_tuple_can_be_typed(tmp_path):
+    arguments = apply("sliding window", tmp_path)
+    source = (tmp_path / "model.py").read_text(encoding="utf-8")
+    field = "    window: int = 0  # 0: no limit\n"
+    (tmp_path / "model.py").write_text(source.replace(field, f"{field}    some: tuple[int, ...] = ()\n"), "utf-8")
+    result = cli(tmp_path / "script.py", *arguments, "--model.some", "0,1")
+    assert result.returncode == 0 and "Resuming" in result.stderr, result.stderr
+    assert json.loads((tmp_path / "resumed/model/config.json").read_text())["flatllama_fields"]["some"] == [0, 1]

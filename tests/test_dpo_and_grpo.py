@@ -442,7 +442,7 @@ def test_a_branch_of_dpo_keeps_its_reference(base, pairs, tmp_path):
 def test_the_config_of_a_run_repeats_its_method_and_flags_or_is_refused(base, pairs, tmp_path, monkeypatch):
     train.train(config.parse(flags(tmp_path / "a", pairs, settings_for(base, {"train.steps": 1}))), DPO(beta=0.5))
     words = ["--config", f"{tmp_path}/a/config.toml", f"--train.out_dir={tmp_path}/b"]
-    for more, beta in (([], 0.5), (["--beta=0.2"], 0.2)):
+    for more, beta in ((["--beta=0.2"], 0.2), ([], 0.5)):
         monkeypatch.setattr("sys.argv", ["dpo.py", *words, *more])
         assert parse_flags(DPO)[1] == DPO(beta=beta)
     for read in (lambda: config.parse(words), lambda: parse_flags(GRPO)):
