@@ -13,7 +13,7 @@ from test_gpu_step import Operators
 import train
 from support.running import checkpoint, hardware, monitor
 
-from helpers import ROOT, column, resolved, run, stand_in_a_card, steps_in, write_examples
+from helpers import ROOT, column, flags, launch, resolved, run, stand_in_a_card, steps_in, write_examples
 
 CARDS = {"H100": (9, 0), "Tesla T4": (7, 5), "Tesla P100": (6, 0)}
 
@@ -96,3 +96,8 @@ def test_a_job_with_huge_checkpoints_uses_its_hours(tmp_path, text_file, monkeyp
         assert 215 <= minutes <= 240 and len(steps_in(tmp_path)) == saves, job
     newest = tmp_path / f"checkpoints/step_{max(steps_in(tmp_path))}/checkpoint.json"
     assert json.loads(newest.read_text())["save_seconds"] == pytest.approx(300, abs=30)
+
+
+def test_nothing_follows_the_last_words_of_a_run(tmp_path, text_file):
+    result = launch(ROOT / "train.py", *flags(tmp_path / "run", text_file, {"train.steps": 1}))
+    assert "generate.py" in result.stderr.splitlines()[-1]

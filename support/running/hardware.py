@@ -1,5 +1,6 @@
 """The machine: which device, which dtype, whether it can compile, and how much speed and memory it has."""
 
+import atexit
 import ctypes
 import gc
 import logging
@@ -229,6 +230,8 @@ def tune_malloc(is_lean: bool = False) -> None:
 def tune_for_training(device: torch.device, is_lean: bool) -> None:
     if not gc.get_freeze_count():  # spare the collector from walking all that importing torch has made
         gc.freeze()
+        if find_spec("triton"):  # which at exit would report its frozen objects as leaks, in thirty lines
+            atexit.register(gc.unfreeze)
     logging.getLogger("torch._higher_order_ops.wrap").setLevel(logging.ERROR)  # advice meant for a model's author
     if device.type == "cuda":
         torch.cuda.set_device(device)
