@@ -120,7 +120,7 @@ def top() -> None:
     settings = sweeps.TOP | sweeps.text("code")
     lr = sweeps.resolved(settings)[0].optim.lr
     changes = {name: CHOICES[name] for name in ("The defaults", "QK-norm in its place")}
-    changes |= {"Half the learning rate": {"optim.lr": lr / 2}}
+    changes |= {"Half the learning rate": {"optim.lr": lr / 2}, "Twice the learning rate": {"optim.lr": 2 * lr}}
     rows = [[name, f"{sweeps.final_loss(settings | change):.3f}"] for name, change in changes.items()]
     table(["", "validation loss"], *rows)
 
