@@ -53,8 +53,8 @@ class LlamaConfig:
     patch_size: ClassVar[int] = 1
 
     def __post_init__(self) -> None:
-        if min(self.dim, self.n_layers, self.n_heads) < 1:
-            raise ValueError("dim, n_layers and n_heads must each be at least 1")
+        if min(self.dim, self.n_layers, self.n_heads, self.max_seq_len) < 1:
+            raise ValueError("dim, n_layers, n_heads and max_seq_len must each be at least 1")
         self.n_kv_heads = self.n_kv_heads or self.n_heads
         self.ffn_dim = self.ffn_dim or 64 * math.ceil(8 * self.dim / 3 / 64)
         width = self.head_dim or self.dim / self.n_heads

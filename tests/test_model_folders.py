@@ -357,3 +357,10 @@ def test_an_adapter_with_a_tokenizer_stops_where_its_base_does(tmp_path):
     (adapter / "generation_config.json").unlink()
     export(open_weights(adapter), tmp_path / "out")
     assert read(tmp_path / "out/generation_config.json")["eos_token_id"] == [256, 257]
+
+
+def test_a_context_of_0_is_blamed_on_the_folder_and_not_on_a_prompt(tmp_path):
+    path = save_model(random_llama(), tmp_path / "model") / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"max_position_embeddings": 0}))
+    with pytest.raises(ValueError, match="config.json.*max_seq_len"):
+        load_model(path.parent)
