@@ -6,7 +6,6 @@ Runs that differ only in their seed form a group, which is drawn as its mean, in
 import argparse
 import statistics
 import tomllib
-import zlib
 from pathlib import Path
 from typing import NamedTuple
 
@@ -49,9 +48,12 @@ def read_run(path: Path) -> Run:
             settings |= {f"{section}.{name}": show(value).strip('"') for name, value in keys.items()}
     seed = settings.pop("train.seed", "")
     settings.pop("train.out_dir", None)
-    for manifest in checkpoint.manifests(path).values():  # a file may have been written again under its name
-        settings["data"] = f"{zlib.crc32(str(manifest['identity'].get('the training data')).encode()):08x}"
-    return Run(path, records, settings, settings.keys() - chosen.keys() - {"data"}, seed)
+    typed = settings.keys() - chosen.keys()
+    manifests = checkpoint.manifests(path)
+    if manifests:  # the hash of its tokens, since a file may have been written again under the same name
+        newest = manifests[max(manifests)]
+        settings["data"] = str(newest["identity"].get("the training data"))
+    return Run(path, records, settings, typed, seed)
 
 
 def group_by_settings(runs: list[Run]) -> dict[str, Seeds]:

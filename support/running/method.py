@@ -45,13 +45,14 @@ def parse_flags(method_class: type[Subclass]) -> tuple[Config, Subclass]:
     file = typed.pop("config")
     config = parse([f"--config={file}", *others], method_class.__name__)
 
+    in_file = method_flags(file) if file else {}
     values = {}
-    for name, value in (method_flags(file) if file else {}).items():
+    for name, value in in_file.items():
         if name in keys:
             values[name] = checked_value(name, keys[name], value, file, is_from_cli=False)
-        elif name != "class":
+        elif name != "class":  # which `parse` has checked
             raise UserError(f"{file}: {method_class.__name__} has no flag {name}")
-    for name, word in typed.items():
+    for name, word in typed.items():  # the command line overrides the file
         values[name] = checked_value(name, keys[name], word, "command line", is_from_cli=True)
     return config, method_class(**values)
 
@@ -90,5 +91,10 @@ def command_for(method: AnyMethod) -> str:
 
 def source_of(method: AnyMethod) -> dict[str, bytes]:
     """For a run's copy of its code, in which the file of a subclass stands among the examples, wherever it lies."""
-    file = Path(getattr(sys.modules.get(type(method).__module__), "__file__", None) or "")  # a notebook has none
-    return {f"examples/{file.name}": file.read_bytes()} if file.suffix == ".py" and not is_plain(method) else {}
+    if is_plain(method):
+        return {}
+    module = sys.modules.get(type(method).__module__)
+    file = Path(getattr(module, "__file__", None) or "")
+    if file.suffix != ".py":  # as in a notebook
+        return {}
+    return {f"examples/{file.name}": file.read_bytes()}

@@ -397,11 +397,16 @@ def _kept(given: Config, stored: Stored) -> Settings:
         kept |= {key: stored.info["identity"][key] for key in ("model.patch_size", "model.max_seq_len")}
     now = given.flat()
     defaults = Config().flat()
-    # Or the plain command would pass a variant off as the baseline.
+    # A flag that is left out counts as changed. Otherwise the command without it would resume the variant.
     no_longer_typed = [key for key in stored.typed if now.get(key) is AUTO]
 
     def has_changed(*keys: str) -> bool:
-        return any(key in no_longer_typed or now[key] not in (AUTO, kept.get(key, defaults[key])) for key in keys)
+        for key in keys:
+            was = kept.get(key, defaults[key])
+            is_typed_otherwise = now[key] is not AUTO and now[key] != was
+            if is_typed_otherwise or key in no_longer_typed:
+                return True
+        return False
 
     outdated = [*no_longer_typed]
     if has_changed(*LENGTHS):
@@ -415,7 +420,7 @@ def _kept(given: Config, stored: Stored) -> Settings:
     if has_changed("lora.rank", "quant.mode", "optim.name"):  # which is refused later, by its own name
         outdated += ["quant.matmuls", *(f"optim.{name}" for name in OPTIONS)]
     if stored.is_branch:  # it gets what a run that began with its settings would get
-        has_new_data = has_changed(*(f"data.{name}" for name in ("train", "val", "weights", "exclude")))
+        has_new_data = has_changed("data.train", "data.val", "data.weights", "data.exclude")
         has_new_size = has_changed("train.steps", *LENGTHS, "train.batch_size", "data.seq_len")
         if has_new_data:
             outdated += [key for key in kept if key.startswith("data.")]

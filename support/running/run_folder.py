@@ -231,11 +231,14 @@ class RunFolder(ExitStack):
             return load_tokenizer(source).pieces == self.plan.tokenizer.pieces
         if key == "model.max_seq_len":
             return self.plan.model_config.arch == "llama"  # MEGABYTE has a weight for each position
-        if key.endswith("to start from") and not is_plain(self.plan.method):  # such as DPO, whose reference that is
-            return False
-        if key in ("the model to start from", "the weights to start from", "model.rope_theta", "model.rope_scaling"):
+        if key in ("model.rope_theta", "model.rope_scaling"):
             return not self.config.has_lora
-        return key in ("train.output_init", "the adapter to start from")
+        # A checkpoint replaces the starting weights, unless LoRA freezes them or a method uses them, as DPO does.
+        if key in ("the model to start from", "the weights to start from"):
+            return is_plain(self.plan.method) and not self.config.has_lora
+        if key == "the adapter to start from":
+            return is_plain(self.plan.method)
+        return key == "train.output_init"
 
     def differences(self, info: Info) -> dict[str, str]:
         """Each part of the identity that differs from the checkpoint's, and how, in words."""
